@@ -16,7 +16,7 @@ import rowferry
 from rowferry.cli.main import commands
 from rowferry.job.job import Job
 from rowferry.job.spec import Spec
-from rowferry.runner.library import RunOptions
+from rowferry.library.calls import RunOptions
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}

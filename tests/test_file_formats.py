@@ -16,8 +16,8 @@ import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rowferry.connectors.files import find_files, read_files
-from rowferry.connectors.read_source import MAX_DEPTH, MAX_ROW_CHARS
+from rowferry.connectors.input_file import MAX_DEPTH, MAX_ROW_CHARS
+from rowferry.connectors.read import find_files, read_files
 from rowferry.core.errors import InputError, JobError
 from rowferry.core.values import to_json
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from python_calamine import CalamineWorkbook
 
 from rowferry.connectors import write_excel
-from rowferry.connectors.files import read_files
+from rowferry.connectors.read import read_files
 from rowferry.connectors.write import check_target, stage_file, write_stdout
 from rowferry.core.errors import Halt, JobError
 from rowferry.core.reading import EXPORT_COLUMNS

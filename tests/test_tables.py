@@ -10,7 +10,7 @@ from decimal import Decimal
 import psycopg
 import pytest
 
-from rowferry.connectors.database import Table, read_query
+from rowferry.connectors.sql_table import Table, read_query
 from rowferry.core.errors import Halt, JobError, ReadError
 from rowferry.core.values import from_json, to_json, to_text
 

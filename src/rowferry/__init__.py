@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rowferry.core.errors import Halt, InputError, JobError, RowferryError
     from rowferry.core.protocols import Stop
-    from rowferry.runner.library import export, read, resume, resume_async, run, run_async, status, validate
-    from rowferry.runner.python_rows import Source
+    from rowferry.library.calls import export, read, resume, resume_async, run, run_async, status, validate
+    from rowferry.library.rows import Source
     from rowferry.runner.summary import Snapshot, Summary
 
 __all__ = [
@@ -30,14 +30,20 @@ __all__ = [
 ]
 
 
+_HOMES = {
+    "core.errors": ("Halt", "InputError", "JobError", "RowferryError"),
+    "core.protocols": ("Stop",),
+    "library.rows": ("Source",),
+    "runner.summary": ("Snapshot", "Summary"),
+}
+
+
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `rowferry --help` and shell completion do not pay for the engine.
     if name not in __all__:
         raise AttributeError(f"module 'rowferry' has no attribute '{name}'")
-    modules = ("core.errors", "runner.library")
-    return next(
-        getattr(module, name) for module in (import_module(f"rowferry.{m}") for m in modules) if hasattr(module, name)
-    )
+    home = next((module for module, names in _HOMES.items() if name in names), "library.calls")
+    return getattr(import_module(f"rowferry.{home}"), name)
 
 
 def __dir__() -> list[str]:

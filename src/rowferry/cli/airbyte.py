@@ -15,8 +15,8 @@ from rowferry.connectors.airbyte_protocol import Descriptor, State
 from rowferry.core.errors import Halt, JobError, RowferryError
 from rowferry.core.protocols import Stop
 from rowferry.core.values import from_json, to_text
-from rowferry.runner.airbyte import Connector
 from rowferry.runner.airbyte_messages import Emitter
+from rowferry.runner.airbyte_source import Connector
 from rowferry.runner.loop import run_to_end
 
 T = TypeVar("T")

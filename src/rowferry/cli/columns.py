@@ -7,7 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from rowferry.connectors.files import find_files, read_files
+from rowferry.connectors.read import find_files, read_files
 from rowferry.core.errors import InputError
 from rowferry.core.values import Record, to_text
 from rowferry.job.document import Place

@@ -10,7 +10,7 @@ from rowferry.cluster.lane import work_lane
 from rowferry.cluster.workflow import LANE_ACTIVITY, RunWorkflow, connect, task_queue
 from rowferry.core.errors import RowferryError
 from rowferry.core.protocols import Stop
-from rowferry.runner.threads import in_background
+from rowferry.runner.loop import in_background
 from rowferry.store.lane import ATTEMPT_BITS
 from rowferry.store.postgres import Postgres, UnknownRun, database_url
 

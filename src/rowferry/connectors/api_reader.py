@@ -8,7 +8,7 @@ from urllib.parse import urljoin
 from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
-from rowferry.connectors.steps import add_token, endpoint_for
+from rowferry.connectors.api_steps import add_token, endpoint_for
 from rowferry.core import retry
 from rowferry.core.errors import ReadError, RowError
 from rowferry.core.reading import Page, Partition, TokenRefused, names_for

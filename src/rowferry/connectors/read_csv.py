@@ -9,9 +9,9 @@ from itertools import chain, islice
 
 from msgspec import Struct
 
-from rowferry.connectors.read_export import is_export
+from rowferry.connectors.export_cells import is_export
+from rowferry.connectors.input_file import MAX_COLUMNS, MAX_ROW_CHARS, TOO_LONG, InputFile
 from rowferry.connectors.read_grid import SAMPLE_ROWS, Batch, Cells, count_named, filled, find_header, grid_pages
-from rowferry.connectors.read_source import MAX_COLUMNS, MAX_ROW_CHARS, TOO_LONG, InputFile
 from rowferry.core.errors import InputError, JobError
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page
 

@@ -5,10 +5,10 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any
 
-from rowferry.connectors.read_export import is_export
+from rowferry.connectors.export_cells import is_export
+from rowferry.connectors.input_file import InputFile
+from rowferry.connectors.plain_values import plain
 from rowferry.connectors.read_grid import SAMPLE_ROWS, Batch, Cells, count_named, find_header, grid_pages
-from rowferry.connectors.read_source import InputFile
-from rowferry.connectors.read_values import plain
 from rowferry.core.errors import InputError, nearest
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page
 

@@ -8,9 +8,9 @@ from itertools import chain, starmap
 from operator import itemgetter
 from typing import Any
 
-from rowferry.connectors.read_export import is_export, unguard
-from rowferry.connectors.read_source import MAX_COLUMNS, InputFile
-from rowferry.connectors.read_values import row_maker
+from rowferry.connectors.export_cells import is_export, unguard
+from rowferry.connectors.input_file import MAX_COLUMNS, InputFile
+from rowferry.connectors.plain_values import row_maker
 from rowferry.core.errors import InputError, nearest
 from rowferry.core.reading import EXPORT_COLUMNS, Page
 from rowferry.core.values import Record, to_text

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from rowferry.connectors.read_source import MAX_DEPTH, MAX_ROW_CHARS, TOO_LONG, InputFile
+from rowferry.connectors.input_file import MAX_DEPTH, MAX_ROW_CHARS, TOO_LONG, InputFile
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page
 from rowferry.core.values import Record, from_json, to_json
 

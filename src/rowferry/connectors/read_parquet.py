@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
+from rowferry.connectors.input_file import InputFile
+from rowferry.connectors.plain_values import plain_column
 from rowferry.connectors.read_grid import spell_columns
-from rowferry.connectors.read_source import InputFile
-from rowferry.connectors.read_values import plain_column
 from rowferry.core.errors import InputError, missing_extra
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page
 

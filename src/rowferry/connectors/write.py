@@ -12,9 +12,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, cast
 
+from rowferry.connectors.input_file import FORMATS, InputFile, format_of
 from rowferry.connectors.read_csv import parse
 from rowferry.connectors.read_parquet import import_pyarrow
-from rowferry.connectors.read_source import FORMATS, InputFile, format_of
 from rowferry.connectors.write_excel import write_excel
 from rowferry.connectors.write_grid import Blocks, Grid, text_cells
 from rowferry.connectors.write_parquet import write_parquet

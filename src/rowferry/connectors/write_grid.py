@@ -5,7 +5,7 @@ from decimal import Decimal
 from itertools import chain, repeat
 from typing import Any
 
-from rowferry.connectors.read_export import TYPES_COLUMN, describe_types, guard
+from rowferry.connectors.export_cells import TYPES_COLUMN, describe_types, guard
 from rowferry.core.reading import EXPORT_COLUMNS
 from rowferry.core.values import Record, Spelled, from_json_lines, to_text
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import sys
-from collections.abc import Coroutine
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -15,3 +17,19 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
 
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         return runner.run(work)
+
+
+def settle(future: "Future[T]", compute: Callable[[], T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(compute())
+        except BaseException as error:
+            future.set_exception(error if isinstance(error, Exception) else RuntimeError("an interrupt"))
+            if not isinstance(error, Exception):
+                raise
+
+
+def in_background(work: Coroutine[Any, Any, T]) -> "Future[T]":
+    future: Future[T] = Future()
+    threading.Thread(target=settle, args=(future, lambda: run_to_end(work)), daemon=True).start()
+    return future

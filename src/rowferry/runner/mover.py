@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from rowferry.connectors.batch import BatchSender
-from rowferry.connectors.sender import RowSender
+from rowferry.connectors.api_batch import BatchSender
+from rowferry.connectors.api_sender import RowSender
 from rowferry.core.errors import Halt
 from rowferry.core.protocols import Loader, Meter, Stop
 from rowferry.core.reading import Partition

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from rowferry.connectors.sender import placeholder
+from rowferry.connectors.api_sender import placeholder
 from rowferry.core.errors import JobError
 from rowferry.core.protocols import Loader
 from rowferry.core.rows import SKIPPED, Block, Entry, Result, Verdict
@@ -24,7 +24,7 @@ from rowferry.store.memory import KnownRun, Memory
 from rowferry.store.run_store import RunStore
 
 if TYPE_CHECKING:
-    from rowferry.connectors.database import Table
+    from rowferry.connectors.sql_table import Table
 
 STDOUT = "-"
 _NOT_YET_SENT = Verdict(SKIPPED, "unprocessed", "")
@@ -68,7 +68,7 @@ def target_of(job: Job, stream: str) -> Path:
 
 
 def open_table(job: Job, stream: str) -> "Table":
-    from rowferry.connectors.database import Table
+    from rowferry.connectors.sql_table import Table
 
     plan = next((plan for plan in job.streams if plan.name == stream), job.streams[0])
     return Table(job.output_database, job.folder, job.output_target(stream), job.key_column(plan))

@@ -11,7 +11,7 @@ import xxhash
 from msgspec import Struct
 
 from rowferry.connectors.api_reader import ApiSource
-from rowferry.connectors.files import find_files, read_files
+from rowferry.connectors.read import find_files, read_files
 from rowferry.connectors.sources import BlockingSource, ListSource
 from rowferry.core.cursor import Cursor
 from rowferry.core.errors import InputError, JobError, ReadError
@@ -182,7 +182,7 @@ class Inputs:
             assert caller is not None
             return ApiSource(level, caller, parent.request.url.origin if parent and parent.request else None)
         if level.database:
-            from rowferry.connectors.database import read_query
+            from rowferry.connectors.sql_table import read_query
 
             url, query = level.database, level.spec.query or ""
             return BlockingSource(lambda partition: read_query(url, self.job.folder, query, partition.state))

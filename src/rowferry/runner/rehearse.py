@@ -7,8 +7,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rowferry.connectors.batch import BatchSender
-from rowferry.connectors.sender import RowSender
+from rowferry.connectors.api_batch import BatchSender
+from rowferry.connectors.api_sender import RowSender
 from rowferry.core import retry
 from rowferry.core.cursor import Position
 from rowferry.core.errors import JobError, RowError

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
-from rowferry.connectors.steps import ALREADY_APPLIED
+from rowferry.connectors.api_steps import ALREADY_APPLIED
 from rowferry.core.errors import InputError
 from rowferry.core.rows import FAILED, NO_PAST, SKIPPED, SUCCEEDED, UNKNOWN, Key, Past, Progress, Result, Row, Verdict
 from rowferry.core.values import Record, to_sorted_json, to_text

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from rowferry.connectors.files import find_files
+from rowferry.connectors.read import find_files
 from rowferry.core.errors import JobError, RowferryError
 from rowferry.core.reading import EXPORT_COLUMNS, PAGE_ROWS
 from rowferry.core.recovery import INTERRUPTED, Recovery

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from rowferry.connectors.write_grid import kind_of, texts, wider
-from rowferry.connectors.write_sql import (
+from rowferry.connectors.sql_dialect import (
     LOCK_WAIT_SECONDS,
     Column,
     Unfit,
@@ -17,6 +16,7 @@ from rowferry.connectors.write_sql import (
     quote,
     refuse_losses,
 )
+from rowferry.connectors.write_grid import kind_of, texts, wider
 from rowferry.core.errors import JobError, missing_extra
 from rowferry.core.values import from_json, to_json, to_text
 

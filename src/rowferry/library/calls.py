@@ -14,11 +14,11 @@ from rowferry.core.protocols import Stop
 from rowferry.core.rows import Block
 from rowferry.core.values import Record, from_json_lines, to_json
 from rowferry.job.job import Job
+from rowferry.library.threads import Awaiting, Blocking, Rows
 from rowferry.runner import begin, review
+from rowferry.runner.loop import in_background
 from rowferry.runner.mover import Options
-from rowferry.runner.python_rows import Source as Source
 from rowferry.runner.summary import Snapshot, Summary
-from rowferry.runner.threads import Awaiting, Blocking, Rows, in_background
 from rowferry.store.directory import Home, RunDirectory, latest_run
 
 PathLike = str | os.PathLike[str]

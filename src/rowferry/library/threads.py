@@ -1,7 +1,6 @@
 """Runs a job on a loop and thread of its own, for a caller that blocks or one that awaits."""
 
 import asyncio
-import threading
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -11,28 +10,12 @@ from typing import Any, TypeVar
 
 from rowferry.core.errors import JobError
 from rowferry.core.protocols import Stop
-from rowferry.runner.loop import run_to_end
+from rowferry.library.rows import PAGE_SIZE, PulledRows, Source, from_source, frozen, frozen_rows
+from rowferry.runner.loop import in_background, settle
 from rowferry.runner.parts import Given
-from rowferry.runner.python_rows import PAGE_SIZE, PulledRows, Source, from_source, frozen, frozen_rows
 
 T = TypeVar("T")
 Rows = Iterable[Any] | AsyncIterable[Any] | Source
-
-
-def _settle(future: "Future[T]", compute: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(compute())
-        except BaseException as error:
-            future.set_exception(error if isinstance(error, Exception) else RuntimeError("an interrupt"))
-            if not isinstance(error, Exception):
-                raise
-
-
-def in_background(work: Coroutine[Any, Any, T]) -> "Future[T]":
-    future: Future[T] = Future()
-    threading.Thread(target=_settle, args=(future, lambda: run_to_end(work)), daemon=True).start()
-    return future
 
 
 def _check(rows: Rows | None) -> None:
@@ -54,7 +37,7 @@ class Blocking:
 
         def next_rows() -> "Future[list[bytes | str]]":
             future: Future[list[bytes | str]] = Future()
-            self._chores.put(lambda: _settle(future, lambda: list(islice(items, PAGE_SIZE))))
+            self._chores.put(lambda: settle(future, lambda: list(islice(items, PAGE_SIZE))))
             return future
 
         return Given(levels=[PulledRows(next_rows)])

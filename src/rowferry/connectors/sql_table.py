@@ -7,11 +7,11 @@ from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
-from rowferry.connectors.read_values import plain_column, rows_per_page
+from rowferry.connectors.plain_values import plain_column, rows_per_page
+from rowferry.connectors.sql_dialect import Column, Database, Unfit, quote
+from rowferry.connectors.sql_postgres import Postgres
+from rowferry.connectors.sql_sqlite import Sqlite
 from rowferry.connectors.write_grid import column_of, field_names, kind_of
-from rowferry.connectors.write_postgres import Postgres
-from rowferry.connectors.write_sql import Column, Database, Unfit, quote
-from rowferry.connectors.write_sqlite import Sqlite
 from rowferry.core.errors import Halt, JobError, ReadError, StaleOwner
 from rowferry.core.reading import Page
 from rowferry.core.values import Record, to_text

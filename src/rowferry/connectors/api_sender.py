@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from rowferry.connectors.steps import NOT_NEEDED, Steps
+from rowferry.connectors.api_steps import NOT_NEEDED, Steps
 from rowferry.core.errors import RowError
 from rowferry.core.protocols import Desk, Stop
 from rowferry.core.recovery import INTERRUPTED

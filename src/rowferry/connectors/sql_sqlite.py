@@ -7,8 +7,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from rowferry.connectors.write_grid import INT64, kind_of, texts
-from rowferry.connectors.write_sql import (
+from rowferry.connectors.sql_dialect import (
     LOCK_WAIT_SECONDS,
     Column,
     Unfit,
@@ -18,6 +17,7 @@ from rowferry.connectors.write_sql import (
     quote,
     refuse_losses,
 )
+from rowferry.connectors.write_grid import INT64, kind_of, texts
 from rowferry.core.errors import ReadError
 from rowferry.core.values import to_text
 

@@ -11,12 +11,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, cast
 
+from rowferry.connectors.export_cells import restore
+from rowferry.connectors.input_file import FORMATS, InputFile, format_of
 from rowferry.connectors.read_csv import read_csv
 from rowferry.connectors.read_excel import read_excel
-from rowferry.connectors.read_export import restore
 from rowferry.connectors.read_json import read_json, read_json_lines
 from rowferry.connectors.read_parquet import read_parquet
-from rowferry.connectors.read_source import FORMATS, InputFile, format_of
 from rowferry.core.errors import InputError, JobError, nearest
 from rowferry.core.reading import Page
 

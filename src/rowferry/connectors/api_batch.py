@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from rowferry.connectors.sender import RowSender, names_of
+from rowferry.connectors.api_sender import RowSender, names_of
 from rowferry.core import retry
 from rowferry.core.errors import Halt, RowError
 from rowferry.core.protocols import Desk, Stop

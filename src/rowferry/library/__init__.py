@@ -1,0 +1,1 @@
+"""The library: the same runs as the command, for callers that block or await."""
