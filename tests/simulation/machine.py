@@ -1,5 +1,6 @@
 """Processes that can die at any step of I/O, and their disk. All that is wired into the product is here."""
 
+import asyncio
 import os
 import sqlite3
 from collections.abc import Callable, Coroutine, Iterator
@@ -70,7 +71,7 @@ class Database:
             self._process.check_alive()
         return self._connection.execute(sql, parameters).fetchall()
 
-    def write(self, statements):
+    def write(self, statements, wait=True):
         process, connection = self._process, self._connection
         process.step()
         if process.disk_full:
@@ -86,6 +87,9 @@ class Database:
             raise
         process.world.now += self._disk.sync_seconds
         process.step()
+
+    async def settled(self):
+        await asyncio.sleep(self._disk.sync_seconds)
 
     def shrink(self):
         pass

@@ -164,3 +164,6 @@ class Partitions(Protocol):
     def set_position(self, scope: str, position: Position) -> None: ...
 
     def commit(self) -> None: ...
+
+    async def commit_aside(self) -> None:
+        """Commits, and lets other tasks go on while the disk works."""

@@ -50,7 +50,7 @@ class Intake:
                 items = await self._inbox.take_all(TICK_SECONDS)
                 for item in items:
                     self._route(item)
-                self._store.commit()
+                await self._store.commit_aside()
                 if self._stop.requested:
                     cancel_at = min(cancel_at, self._clock.monotonic() + GRACE_SECONDS)
                     if self._stop.forced or self._clock.monotonic() >= cancel_at:

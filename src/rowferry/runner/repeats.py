@@ -14,7 +14,7 @@ from rowferry.core.rows import FAILED, NO_PAST, SKIPPED, SUCCEEDED, UNKNOWN, Key
 from rowferry.core.values import Record, to_sorted_json, to_text
 from rowferry.job.job import Job
 from rowferry.store.bag import DIGEST_BYTES, Bag
-from rowferry.store.database import Sqlite, marks
+from rowferry.store.database import Sqlite, in_bulk, marks
 from rowferry.store.memory import KeyMemory, KnownKey, Memory
 
 UNCHANGED = Past(Verdict(SKIPPED, "already_sent", "Already delivered, and unchanged since."))
@@ -24,6 +24,8 @@ REPEATED = Past(Verdict(SKIPPED, "repeated_key", "The source gave this key befor
 STILL_UNKNOWN = Verdict(UNKNOWN, "unknown_before", "An earlier run may have applied this row. It was not sent again.")
 
 Columns = list[str] | None
+
+_MEET = "INSERT OR REPLACE INTO met VALUES (?, ?, ?, ?)"
 
 
 class Candidates(Struct):
@@ -102,7 +104,7 @@ class KeyGuard:
     def add_met(self, rows: Iterable[Row | Result]) -> None:
         """Rows that this run took in before it was resumed."""
         values = [(row.stream, str(row.key), f"row {row.number}", row.digest) for row in rows]
-        self._met.write([("INSERT OR REPLACE INTO met VALUES (?, ?, ?, ?)", values)])
+        self._met.write(in_bulk(_MEET, values))
 
     def check(self, page: Candidates, invalid: Callable[[int, str], None]) -> None:
         undecided = page.undecided()
@@ -136,7 +138,7 @@ class KeyGuard:
             if past is not NO_PAST:
                 page.pasts[index] = past
             met[key] = (page.locate(index), (earlier and earlier[1]) if past.verdict else digest)
-        self._met.write([("INSERT OR REPLACE INTO met VALUES (?, ?, ?, ?)", [(stream, k, *v) for k, v in met.items()])])
+        self._met.write(in_bulk(_MEET, [(stream, key, *found) for key, found in met.items()]))
 
     def _from_memory(self, known: KnownKey, digest: bytes) -> Past:
         if known.outcome == SUCCEEDED and known.digests.endswith(digest):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from rowferry.store.database import Sqlite, marks
+from rowferry.store.database import Sqlite, in_bulk, marks
 
 DIGEST_BYTES = 16
 
@@ -13,7 +13,9 @@ class Bag:
         self._size = 0
         for joined in joined_digests:
             digests = [(joined[at : at + DIGEST_BYTES],) for at in range(0, len(joined), DIGEST_BYTES)]
-            self._db.write([("INSERT INTO bag VALUES (?, 1) ON CONFLICT DO UPDATE SET count = count + 1", digests)])
+            self._db.write(
+                in_bulk("INSERT INTO bag VALUES (?, 1) ON CONFLICT DO UPDATE SET count = count + 1", digests)
+            )
             self._size += len(digests)
 
     def __bool__(self) -> bool:

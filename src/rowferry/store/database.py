@@ -1,9 +1,13 @@
 """The little that the stores ask of a database, and SQLite's answer to it."""
 
+import asyncio
 import os
+import re
 import sqlite3
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
+from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,6 +18,9 @@ Statement = tuple[str, tuple[Any, ...] | list[tuple[Any, ...]]]
 """SQL with ? for each parameter, and its parameters. A list of them runs it once for each."""
 
 BUSY_SECONDS = 5
+BULK_ROWS = 500
+CACHE_KIB = 8000
+"""It holds a full inbox, so that intake's pages reach the disk in its commit, off the event loop."""
 
 
 class Conflict(Exception):
@@ -23,8 +30,15 @@ class Conflict(Exception):
 class Database(Protocol):
     def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]: ...
 
-    def write(self, statements: Iterable[Statement]) -> None:
-        """All or none, and durable on return. Raises StaleOwner if the fence refuses, and Halt if the store does."""
+    def write(self, statements: Iterable[Statement], wait: bool = True) -> None:
+        """All or none, and durable on return. Raises StaleOwner if the fence refuses, and Halt if the store does.
+
+        Without `wait` it may return before the disk has answered, and `settled` must follow. Any other use of the
+        database waits for that answer, so nothing is ever read that is not durable.
+        """
+
+    async def settled(self) -> None:
+        """Returns when the write that did not wait is durable, or raises what it would have."""
 
     def close(self) -> None: ...
 
@@ -33,12 +47,22 @@ def marks(count: int) -> str:
     return ",".join("?" * count)
 
 
+def in_bulk(insert: str, rows: Sequence[Sequence[Any]]) -> Iterator[Statement]:
+    """An INSERT of one row, widened to take many at once, which halves its cost."""
+    head, one_row, tail = re.split(r"(?<=VALUES )(\([^)]*\))", insert)
+    for at in range(0, len(rows), BULK_ROWS):
+        some = rows[at : at + BULK_ROWS]
+        yield head + ",".join([one_row] * len(some)) + tail, tuple(chain.from_iterable(some))
+
+
 class Sqlite:
     def __init__(self, path: Path | None, schema: str, version: int = 0, create: bool = False) -> None:
         """With no path it is scratch space, which spills to a temporary file and ends with the process."""
         self.path = path
         self.make_room: Callable[[], None] = lambda: None
         """Called when the disk is full, so that the next write can record the replies still in flight."""
+        self._committer = futures.ThreadPoolExecutor(1)
+        self._committing: futures.Future[None] | None = None
         try:
             if path and create and not path.exists():
                 _create(path, schema, version)
@@ -50,6 +74,7 @@ class Sqlite:
                 self._db.executescript(f"PRAGMA journal_mode=OFF; PRAGMA cache_size=-16000; {schema}")
                 return
             self._db.executescript("PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; PRAGMA secure_delete=OFF")
+            self._db.execute(f"PRAGMA cache_size=-{CACHE_KIB}")
             found = self._db.execute("PRAGMA user_version").fetchone()[0]
         except sqlite3.Error as error:
             raise self._explain(error) from None
@@ -59,21 +84,45 @@ class Sqlite:
             raise damaged(path, "it is empty")
 
     def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        self._wait_for_commit()
         try:
             return self._db.execute(sql, parameters).fetchall()
         except sqlite3.Error as error:
             raise self._explain(error) from None
 
-    def write(self, statements: Iterable[Statement]) -> None:
+    def write(self, statements: Iterable[Statement], wait: bool = True) -> None:
+        self._wait_for_commit()
         db = self._db
-        try:
+        with self._rolling_back():
             db.execute("BEGIN IMMEDIATE")
             for sql, parameters in statements:
                 (db.executemany if isinstance(parameters, list) else db.execute)(sql, parameters)
-            db.execute("COMMIT")
+        if wait:
+            self._commit()
+        else:
+            # Only the commit goes to the thread: there, each statement would have to queue for the GIL.
+            self._committing = self._committer.submit(self._commit)
+
+    async def settled(self) -> None:
+        if self._committing:
+            await asyncio.shield(asyncio.wrap_future(self._committing))
+            self._committing = None
+
+    def _wait_for_commit(self) -> None:
+        if committing := self._committing:
+            committing.exception()  # which is for `settled` to raise
+
+    def _commit(self) -> None:
+        with self._rolling_back():
+            self._db.execute("COMMIT")
+
+    @contextmanager
+    def _rolling_back(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:
             with suppress(sqlite3.Error):
-                db.rollback()
+                self._db.rollback()
             if isinstance(error, sqlite3.Error):
                 raise self._explain(error) from None
             raise
@@ -85,6 +134,7 @@ class Sqlite:
                 self._db.execute("VACUUM")
 
     def close(self) -> None:
+        self._committer.shutdown()
         with suppress(sqlite3.ProgrammingError):
             if self._db.in_transaction:  # a final checkpoint is still trying
                 self._db.interrupt()

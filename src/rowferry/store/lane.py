@@ -1,6 +1,7 @@
 """A lane of the spool and the journal: reading it, and writing it as its one owner."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import lz4.block
 import msgspec
@@ -34,7 +35,8 @@ def _decompressed(stored: bytes) -> bytes:
     packed = memoryview(stored)[8:]
     if xxh3_64_digest(packed) != stored[:8]:
         raise damaged("The run's spool", "a block's checksum is wrong")
-    return bytes(lz4.block.decompress(packed))
+    lines: bytes = lz4.block.decompress(packed)
+    return lines
 
 
 def _split(block: Block, lanes: Sequence[int]) -> Iterator[tuple[int, Block]]:
@@ -122,12 +124,8 @@ class OwnedLane(LaneView):
         self._fence = ("UPDATE lanes SET fence = CASE WHEN epoch = ? THEN 1 END WHERE lane = ?", (self.epoch, number))
         self._entries: int = db.read("SELECT coalesce(max(id), 0) FROM journal WHERE lane = ?", (number,))[0][0]
 
-    def write(self, statements: Iterable[Statement]) -> None:
-        def fenced() -> Iterator[Statement]:
-            yield self._fence
-            yield from statements
-
-        self._db.write(fenced())
+    def write(self, statements: Iterable[Statement], wait: bool = True) -> None:
+        self._db.write(chain([self._fence], statements), wait)
 
     def commit(self, entry: Entry, *also: Statement) -> None:
         seqs = [max(seqs) for seqs in (*entry.intents, *(mark.seqs for mark in entry.marks)) if seqs]

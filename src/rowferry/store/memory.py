@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -11,7 +10,7 @@ from msgspec import Struct
 from rowferry.core.retry import IDEMPOTENT
 from rowferry.core.rows import FAILED, FRESH, SUCCEEDED, UNKNOWN, Progress, Result
 from rowferry.store import outputs
-from rowferry.store.database import Database, Sqlite, Statement, marks
+from rowferry.store.database import Database, Sqlite, Statement, in_bulk, marks
 from rowferry.store.directory import relative_to
 from rowferry.store.lane import pack
 from rowferry.store.run_store import POSITIONS_SCHEMA, SQLITE_TYPES, JournalPlace, RunStore, copy_positions
@@ -88,7 +87,7 @@ class KeyMemory:
         after = ("", "")
         while found := self.db.read("SELECT * FROM keys WHERE (stream, key) > (?, ?) ORDER BY 1, 2 LIMIT 1000", after):
             after = found[-1][:2]
-            yield f"INSERT INTO keys VALUES {','.join([f'({marks(7)})'] * len(found))}", tuple(chain(*found))
+            yield from in_bulk("INSERT INTO keys VALUES (?, ?, ?, ?, ?, ?, ?)", found)
 
 
 class Memory(KeyMemory):
@@ -180,7 +179,7 @@ class Memory(KeyMemory):
             for entry in store.entries(place):
                 tried = [result for result in entry.results if result.retries >= 0]
                 if run.keyed:
-                    yield _REMEMBER_KEY, [_key_values(result, run.ordinal, only_step) for result in tried]
+                    yield from in_bulk(_REMEMBER_KEY, [_key_values(result, run.ordinal, only_step) for result in tried])
                 elif not run.idempotent and (
                     digests := [r.digest for r in tried if r.past is None or _newly_applied(r)]
                 ):

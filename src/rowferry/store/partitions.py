@@ -46,12 +46,16 @@ class StoredPartitions:
         """Those among the changes."""
         self._as_read: dict[str, str] = {}
 
-    def commit(self) -> None:
+    async def commit_aside(self) -> None:
+        self.commit(wait=False)
+        await self._db.settled()
+
+    def commit(self, wait: bool = True) -> None:
         changes, positions, self._changes, self._positions = self._changes, self._positions, [], {}
         while changes or positions:
             values = [(scope, self._dump(each), self._as_read.get(scope, "")) for scope, each in positions.items()]
             try:
-                self._lane.write([LOCK_COUNTERS, *changes, (_SET_POSITION, values)])
+                self._lane.write([LOCK_COUNTERS, *changes, (_SET_POSITION, values)], wait)
                 break
             except Conflict:  # another lane has finished a window of the same scope since we read its position
                 for scope, position in positions.items():

@@ -74,10 +74,13 @@ class Postgres:
     def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         return self._trying(lambda: self._db.execute(sql.replace("?", "%s"), parameters, binary=True).fetchall())
 
-    def write(self, statements: Iterable[Statement]) -> None:
+    def write(self, statements: Iterable[Statement], wait: bool = True) -> None:
         """One message to the server, so that a process that freezes cannot be holding a lock."""
         with self._writing:
             self._write(statements)
+
+    async def settled(self) -> None:
+        """Every write has waited."""
 
     def _write(self, statements: Iterable[Statement]) -> None:
         self._writes += 1
