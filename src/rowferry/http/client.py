@@ -19,14 +19,7 @@ GLANCE_BYTES = 64 << 10
 IDLE_SECONDS = 1
 """Servers close idle connections after as little as 2 seconds. A request that meets such a close is unknown."""
 
-# Fetching a body is a second trip to the client's thread, and a quarter of a request's cost. Once a nearby server
-# has shown that its short bodies come with their heads, those of a 2xx that the job does not use are only sampled.
 ONE_PACKET_BYTES = 1024
-PROMPT_SECONDS = 0.010
-PROMPT_STREAK = 500
-UNREAD_RUN = 1000
-UNREAD_KEPT = 200
-"""Letting go of a reply takes its HTTP/2 connection's lock, so it is done for many at once."""
 
 _METHODS = {name: getattr(wreq.Method, name) for name in METHODS}
 _HTTP_2 = wreq.Version.HTTP_2
@@ -64,11 +57,45 @@ class _Headers(Struct, gc=False):
         return headers
 
 
+class _Sampler:
+    """The short bodies of 2xx replies that the job does not use.
+
+    Fetching a body is a second trip to the client's thread, and a quarter of a request's cost. Once a nearby server
+    has shown that such bodies come with their heads, only one in a while is fetched, to see that they still do.
+    """
+
+    PROMPT_SECONDS = 0.010
+    PROMPT_STREAK = 500
+    SKIPS = 1000
+    KEPT = 200
+    """Letting go of a reply takes its HTTP/2 connection's lock, so it is done for many at once."""
+
+    def __init__(self) -> None:
+        self.skips_left = 0
+        self._streak = 0
+        self._skipped: list[Any] = []
+
+    def skip(self, response: Any) -> bytes:
+        self.skips_left -= 1
+        self._skipped.append(response)
+        if len(self._skipped) >= self.KEPT:
+            self._skipped.clear()
+        return b""
+
+    async def read(self, response: Any, asked_at: float) -> bytes:
+        content = bytes(await response.bytes())
+        if time.monotonic() - asked_at < self.PROMPT_SECONDS:
+            self._streak = min(self._streak + 1, 2 * self.PROMPT_STREAK)
+        else:
+            self._streak //= 2
+        self.skips_left = self.SKIPS if self._streak >= self.PROMPT_STREAK else 0
+        return content
+
+
 class Client:
     def __init__(self, settings: Settings) -> None:
         self._http2_sites: tuple[str, ...] = ()
-        self._unread: list[Any] = []
-        self._prompt = self._unread_left = 0
+        self._sampler = _Sampler()
         self._last_headers: dict[str, str] | None = None
         self._last_header_map = wreq.HeaderMap()
         self._client = wreq.Client(
@@ -97,7 +124,8 @@ class Client:
         try:
             if headers is not self._last_headers:
                 self._last_header_map, self._last_headers = wreq.HeaderMap(headers), headers
-            asked_at = None if self._unread_left > 0 else time.monotonic()
+            sampler = self._sampler
+            asked_at = None if sampler.skips_left > 0 else time.monotonic()
             method, header_map = _METHODS[request.method], self._last_header_map
             if url.startswith(self._http2_sites):
                 response = await self._request(method, url, headers=header_map, body=body or b"", version=_HTTP_2)
@@ -112,18 +140,9 @@ class Client:
             elif whole_body or length > ONE_PACKET_BYTES or not 200 <= status < 300:
                 content = bytes(await response.bytes())
             elif asked_at is None:
-                content, self._unread_left = b"", self._unread_left - 1
-                self._unread.append(response)
-                if len(self._unread) >= UNREAD_KEPT:
-                    self._unread.clear()
+                content = sampler.skip(response)
             else:
-                content = bytes(await response.bytes())
-                self._prompt = (
-                    min(self._prompt + 1, 2 * PROMPT_STREAK)
-                    if time.monotonic() - asked_at < PROMPT_SECONDS
-                    else self._prompt // 2
-                )
-                self._unread_left = min(self._prompt // PROMPT_STREAK, 1) * UNREAD_RUN
+                content = await sampler.read(response, asked_at)
         except NoReply:
             raise
         except Exception as error:
