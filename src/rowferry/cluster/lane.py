@@ -8,22 +8,22 @@ from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
 from rowferry.cluster.credentials import AllowedOnly, refuse_stored_credentials
-from rowferry.cluster.limiter import SharedLimiter
+from rowferry.cluster.limiter import LeasedPace, share_pauses
 from rowferry.cluster.plan import Control, Order, Report, has_one_reader, routes_for
 from rowferry.core.errors import Halt, JobError, RowferryError, StaleOwner
 from rowferry.core.protocols import Stop
 from rowferry.core.values import from_json
+from rowferry.http.caller import Caller
 from rowferry.job.document import Document
 from rowferry.job.fingerprint import hosts_fingerprint
 from rowferry.job.inputs import LevelPlan
 from rowferry.job.job import Job
 from rowferry.runner.mover import Mover, Options
-from rowferry.runner.parts import STDIN, Given, Inputs
-from rowferry.runner.repeats import KeyGuard
+from rowferry.runner.parts import STDIN, Given, Inputs, Outside
 from rowferry.store.lane import ATTEMPT_BITS, OwnedLane
-from rowferry.store.memory import KeyMemory
 from rowferry.store.postgres import Postgres
 from rowferry.store.run_store import RunStore
+from rowferry.store.sent import KeyMemory
 
 WATCH_SECONDS = 0.05
 REPORT_SECONDS = 0.5
@@ -77,11 +77,12 @@ class _Turn:
             raise JobError("its `env` values name another host or database than the command's. Make them agree.")
         lanes, number = order.record.lanes, self._lane.number
         share = order.concurrency // lanes + (number <= order.concurrency % lanes)
-        options = Options(concurrency=share, stop=self._stop, on_message=self._say)
+        outside = Outside(make_pace=lambda name, rate: LeasedPace(self._store.db, f"rate {name}", rate, time.monotonic))
+        options = Options(concurrency=share, stop=self._stop, on_message=self._say, outside=outside)
         inputs = _RemoteInputs(job, Given(STDIN if order.replaced else None))
         routes = routes_for(job, lanes, order.replaced)
         self._mover = _LaneMover(inputs, options, order.record, self._store, self._lane, cleanup, routes)
-        watching = asyncio.create_task(self._watch(self._mover.share_limiter()))
+        watching = asyncio.create_task(self._watch(self._mover.caller))
         try:
             await self._mover.move(order)
         finally:
@@ -117,22 +118,19 @@ class _Turn:
         report = self._report
         report.at = time.time()
         if mover := self._mover:
-            report.requests, report.throttled, report.seconds = (
-                mover.meter.requests,
-                mover.meter.throttled,
-                mover.meter.seconds,
-            )
+            meter = mover.meter
+            report.requests, report.throttled, report.seconds = meter.requests, meter.throttled, meter.seconds
             report.limiting = mover.limiting()
         self._lane.write([self._store.noting(f"report {self._lane.number}", report)])
 
-    async def _watch(self, limiter: SharedLimiter | None) -> None:
+    async def _watch(self, caller: Caller | None) -> None:
         try:
             while True:
                 for _ in range(round(REPORT_SECONDS / WATCH_SECONDS)):
                     await asyncio.sleep(WATCH_SECONDS)
                     self._obey()
-                    if limiter:
-                        limiter.share_pauses()
+                    if caller:
+                        share_pauses(self._store.db, caller.limiter)
                     self._spread_halt()
                 self._send_report()
         except (Halt, StaleOwner) as error:
@@ -152,15 +150,6 @@ def _load_job(order: Order, env: Collection[str], cleanup: AsyncExitStack) -> Jo
 
 
 class _LaneMover(Mover):
-    def share_limiter(self) -> SharedLimiter | None:
-        if self.caller is None:
-            return None
-        rate, respect = self.job.spec.execution.rate_limit, self.job.spec.retry.respect_retry_after
-        self.caller.limiter = limiter = SharedLimiter(
-            self.store.db, rate.per_second if rate else None, self.clock, respect
-        )
-        return limiter
-
     def readers(self) -> int:
         return self._all_readers if has_one_reader(self.job) else self.concurrency
 
@@ -181,10 +170,10 @@ class _LaneMover(Mover):
             await self.halting(self._deliver(order.has_succeeded))
 
     async def _read(self, until: float) -> None:
-        self.make_streams(KeyMemory(self.store.db))
-        if isinstance(self.guard, KeyGuard):  # the copy of the job's memory does not have this run's own results
+        self.make_streams(KeyMemory(self.store.db), None)
+        if guard := self.screens.keys:  # the copy of the job's memory does not have this run's own results
             for entry in self.store.entries({}):
-                self.guard.add_met(result for result in entry.results if result.retries >= 0)
+                guard.add_met(result for result in entry.results if result.retries >= 0)
         await self.intake().run(until, self.more_coming)
 
     async def _deliver(self, has_succeeded: bool) -> None:

@@ -4,7 +4,6 @@ import hashlib
 from collections import deque
 from collections.abc import Callable
 
-from rowferry.core.protocols import Clock
 from rowferry.core.rate import SLOW_RATE, Pace
 from rowferry.http.limiter import Limiter
 from rowferry.store.database import Database
@@ -43,24 +42,13 @@ class LeasedPace(Pace):
             self._permits.popleft()
 
 
-class SharedLimiter(Limiter):
-    def __init__(self, db: Database, per_second: float | None, clock: Clock, respect_retry_after: bool) -> None:
-        self._db = db
-        super().__init__(
-            per_second,
-            monotonic=clock.monotonic,
-            wall=clock.wall,
-            respect_retry_after=respect_retry_after,
-            make_pace=lambda name, rate: LeasedPace(db, f"rate {name}", rate, clock.monotonic),
-        )
-
-    def share_pauses(self) -> None:
-        """Tells the other lanes of this one's throttle pauses, and takes on theirs."""
-        theirs = dict(self._db.read(f"SELECT name, next - {_NOW} FROM paces WHERE next > {_NOW}"))
-        for origin, seconds in self.pauses().items():
-            name = f"pause {hashlib.sha256(origin.encode()).hexdigest()}"  # an origin may come from `env`
-            shared = theirs.get(name, 0.0)
-            if seconds > shared + LEASE_SECONDS:
-                self._db.read(_PAUSE, (name, seconds))
-            elif shared > seconds + LEASE_SECONDS:
-                self.pause(origin, shared)
+def share_pauses(db: Database, limiter: Limiter) -> None:
+    """Tells the other lanes of this one's throttle pauses, and takes on theirs."""
+    theirs = dict(db.read(f"SELECT name, next - {_NOW} FROM paces WHERE next > {_NOW}"))
+    for origin, seconds in limiter.pauses().items():
+        name = f"pause {hashlib.sha256(origin.encode()).hexdigest()}"  # an origin may come from `env`
+        shared = theirs.get(name, 0.0)
+        if seconds > shared + LEASE_SECONDS:
+            db.read(_PAUSE, (name, seconds))
+        elif shared > seconds + LEASE_SECONDS:
+            limiter.pause(origin, shared)

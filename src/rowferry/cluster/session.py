@@ -11,7 +11,6 @@ from rowferry.core.values import to_json
 from rowferry.engine.intake import Intake
 from rowferry.runner.mover import Options
 from rowferry.runner.parts import Inputs
-from rowferry.runner.repeats import DigestGuard
 from rowferry.runner.session import Session
 from rowferry.store.directory import RunDirectory
 from rowferry.store.lane import ATTEMPT_BITS
@@ -62,7 +61,7 @@ class ClusterSession(Session):
         if await self._status(self.store.generation()) == WorkflowExecutionStatus.RUNNING:
             self.options.on_message("Attached to the run, which its workers have kept going.")
             await self.halting(self._follow(self.store.generation()))
-        if isinstance(self.guard, DigestGuard) and self.guard.has_history and not self.inputs.whole:
+        if read and self.screens.may_refuse and not self.inputs.whole:
             raise JobError(
                 "Earlier runs sent rows that workers could not tell from new ones. Add `input.key`, or use --again."
             )
@@ -70,7 +69,7 @@ class ClusterSession(Session):
             await self._read_first(renew)
         if not self.stop.requested:
             self._workers_busy = True
-            working = self._run_workers(self.store.note("until", float) or 0, delivers=True)
+            working = self._run_workers(self.store.until() or 0, delivers=True)
             await self.side_by_side(working, self._deliver(has_succeeded))
 
     async def _read_waiting(self, intake: Intake, until: float) -> None:
@@ -89,7 +88,7 @@ class ClusterSession(Session):
         try:
             generation = self._take_lanes()
             if self.job.keyed and self.job.steps and self.store.has_waiting() and not self.record.again:
-                self.lane.write(self.memory.copy())
+                self.lane.write(self.memory.keys.copy())
             ca_file = self.job.fixed_text(self.job.spec.execution.tls.ca_file)
             ca_pem = (self.job.folder / ca_file).read_text() if ca_file else None
             job, replaced = to_json(self.job.document.data).decode(), self.inputs.replaced

@@ -1,11 +1,12 @@
 """A row on its way: in a block, in a slot of the window, and as a result. The array-like types are stored."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from typing import Final, Literal
 
 from msgspec import Struct
 
+from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS
 from rowferry.core.values import Record, from_json_lines, to_json, to_json_lines
 
 Outcome = Literal["succeeded", "failed", "unknown", "skipped"]
@@ -122,6 +123,39 @@ class Block(Struct, kw_only=True):
         for index, past in self.pasts.items():
             rows[index].past = past
         return rows
+
+
+def joined(blocks: list[Block]) -> Iterator[Block]:
+    """The same rows in the same order, with small neighbours that are alike made into one block."""
+    run: list[Block] = []
+    rows = size = 0
+    for block in blocks:
+        rows, size = rows + block.size, size + len(block.lines)
+        if run and (rows > PAGE_ROWS or size > PAGE_BYTES or not _alike(run[-1], block)):
+            yield _join(run)
+            run, rows, size = [], block.size, len(block.lines)
+        run.append(block)
+    if run:
+        yield _join(run)
+
+
+def _alike(one: Block, other: Block) -> bool:
+    if one.pasts or other.pasts or one.numbers or other.numbers:
+        return False
+    return (one.stream, not one.keys, not one.digests) == (other.stream, not other.keys, not other.digests)
+
+
+def _join(blocks: list[Block]) -> Block:
+    first = blocks[0]
+    if len(blocks) == 1:
+        return first
+    return Block(
+        stream=first.stream,
+        size=sum(block.size for block in blocks),
+        lines=b"".join([block.lines for block in blocks]),
+        keys=[key for block in blocks for key in block.keys or ()] or None,
+        digests=[digest for block in blocks for digest in block.digests or ()] or None,
+    )
 
 
 def block_of(rows: list[Row]) -> Block:

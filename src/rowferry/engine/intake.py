@@ -134,13 +134,12 @@ class Intake:
 
     def _fail(self, partition: Partition, error: Exception) -> None:
         if isinstance(error, TokenRefused):
-            self._store.fail(partition, None)
+            self._store.fail(partition, None)  # an error can be of both kinds: it fails now, and later starts afresh
         if isinstance(error, ReadError | RowError):
             self._store.fail(partition, str(error))
         elif isinstance(error, TokenRefused):
-            self._say(
-                f"{partition.name}: the server no longer takes the saved page token, so it is read from its start."
-            )
+            why = "the server no longer takes the saved page token"
+            self._say(f"{partition.name}: {why}, so it is read from its start.")
         elif isinstance(error, Halt):
             self._stop.halt(str(error))
         else:

@@ -89,23 +89,18 @@ class Window:
             return self._stop.forced
         if self._stop.halt_reason or not unit.active or unit.wake_at - now > PATIENCE_SECONDS:
             return True
-        wakes_at = max(unit.wake_at, now + self._sender.pause_left())
-        return (
-            unit.patient or wakes_at > max(unit.wake_at, now)
-        ) and wakes_at - self._stopping_since > PATIENCE_SECONDS
+        backoff_ends, pause_ends = max(unit.wake_at, now), now + self._sender.pause_left()
+        if not unit.patient and pause_ends <= backoff_ends:
+            return False  # an ordinary retry, which a stop waits for
+        return max(unit.wake_at, pause_ends) - self._stopping_since > PATIENCE_SECONDS
 
     def _ack_level(self) -> int:
         in_slots = [held[0] for held in self._slots if held]
         return int(min(self.backlog.lowest_seq, self._lowest_released, *in_slots))
 
     async def _work(self, slot: int) -> None:
-        ready, slots, stop, deliver, desk = (
-            self.backlog.ready,
-            self._slots,
-            self._stop,
-            self._sender.deliver,
-            self._recorder,
-        )
+        ready, slots, stop = self.backlog.ready, self._slots, self._stop
+        deliver, desk = self._sender.deliver, self._recorder
         try:
             while not stop.requested and (ready or await self._refill()):
                 unit = ready.popleft()

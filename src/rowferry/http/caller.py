@@ -69,13 +69,8 @@ class Caller:
         chance: Callable[[], float],
     ) -> None:
         self.limiter, self.policy, self.clock = limiter, policy, clock
-        self._send, self._secrets, self._vault, self._meter, self._chance = (
-            transport.send,
-            secrets,
-            vault,
-            meter,
-            chance,
-        )
+        self._send, self._secrets, self._vault = transport.send, secrets, vault
+        self._meter, self._chance = meter, chance
         self.on_trouble: Callable[[str], None] | None = None
         self._tokens: dict[Grant, OAuth2] = {}
         self._asking_for_token = asyncio.Lock()
@@ -200,7 +195,8 @@ class Caller:
         action, reply = trouble.action, trouble.reply
         trouble.error = self._without_fetched_tokens(trouble.error, endpoint, sent)
         if self.on_trouble:
-            rows = f"row {unit.rows[0].number}{' and others' * (len(unit.rows) > 1)}: " if unit.rows else ""
+            others = " and others" if len(unit.rows) > 1 else ""
+            rows = f"row {unit.rows[0].number}{others}: " if unit.rows else ""
             what = f"{sent.method} {sent.url} -> {reply.status if reply else 'no reply'}, {action}: {trouble.error}"
             self.on_trouble(rows + self.error_text(what))
         if action in (retry.DOUBT, retry.MAYBE_APPLIED):

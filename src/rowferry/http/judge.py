@@ -119,5 +119,5 @@ def without_reply(error: NoReply) -> Trouble:
 def _describe(reply: Reply) -> str:
     if 300 <= reply.status < 400:
         return f"HTTP {reply.status}: redirected to {reply.headers.get('location')}. Put the new address in the job."
-    phrase = HTTPStatus(reply.status).phrase if reply.status in HTTPStatus._value2member_map_ else ""
+    phrase = next((status.phrase for status in HTTPStatus if status == reply.status), "")
     return text_of(replace(reply, body=reply.body[:100_000])).strip() or f"HTTP {reply.status} {phrase}".strip()

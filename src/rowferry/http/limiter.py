@@ -19,6 +19,10 @@ _LOOKS_PER_SECOND = 200  # replies searched for quota headers while the server h
 _SHOWN_SECONDS = 1.0  # how long a wait stays on the progress display
 
 
+def local_pace(name: str, rate: float) -> Pace:
+    return Pace(rate)
+
+
 class Limiter:
     """All the rates and throttles of one run."""
 
@@ -29,7 +33,7 @@ class Limiter:
         monotonic: Callable[[], float],
         wall: Callable[[], float],
         respect_retry_after: bool = True,
-        make_pace: Callable[[str, float], Pace] = lambda name, rate: Pace(rate),
+        make_pace: Callable[[str, float], Pace] = local_pace,
     ) -> None:
         self._make_pace = make_pace
         self._monotonic = monotonic

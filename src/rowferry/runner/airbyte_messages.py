@@ -18,7 +18,7 @@ from rowferry.runner.remembered import shown_position
 from rowferry.runner.summary import Summary
 from rowferry.store.directory import Home, RunDirectory
 from rowferry.store.memory import Memory
-from rowferry.store.run_store import RunStore
+from rowferry.store.run_store import RunStore, read_positions
 
 STATE_SECONDS = 1.0
 NO_STATE = {"__ab_no_cursor_state_message": True}
@@ -114,7 +114,7 @@ class Reading:
         if not self._job.streams[0].cursor.incremental:
             return 0, NO_STATE
         shown = {}
-        for scope, text in self._store.db.read("SELECT scope, position FROM positions ORDER BY scope"):
+        for scope, text in read_positions(self._store.db).items():
             try:
                 stored = from_json(text)
             except msgspec.DecodeError:  # a number that equals a value from env, and was concealed
@@ -138,8 +138,7 @@ def seed(job: Job, home: Home, state: Any) -> Any:
     except (msgspec.ValidationError, ReadError, LookupError, TypeError, AttributeError):
         raise JobError(f"The state is not one that {job.name} gives. Clear the stream's state.") from None
     memory = Memory(home.memory_of(job.name, hosts_fingerprint(job)))
-    values = [(scope, to_json(position).decode()) for scope, position in positions.items()]
-    memory.db.write([("INSERT INTO positions VALUES (?, ?)", values)])
+    memory.add_positions({scope: to_json(position).decode() for scope, position in positions.items()})
     memory.db.close()
     return {"positions": shown}
 

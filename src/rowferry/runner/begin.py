@@ -172,13 +172,13 @@ def _check_key(memory: Memory, run: KnownRun, again: bool) -> None:
     latest = memory.run()
     if latest is None or not latest.keyed or latest.key == run.key:
         return
-    if not (again or run.idempotent) and memory.has_applied_keys():
+    if not (again or run.idempotent) and memory.keys.has_applied():
         raise JobError(
             f"Earlier runs remembered their rows by input.key `{latest.key}`, so they would all be sent again. "
             "Put that key back, or use --again to send them."
         )
     if again:
-        memory.forget_keys()
+        memory.keys.forget()
 
 
 @asynccontextmanager
@@ -213,7 +213,7 @@ async def _go_on(
     for outcome in retry:
         handover.requeue(outcome, run, session)
     place.home.set_latest(directory.path)
-    read = not directory.record.superseded and (renew or bool(store.unread()) or store.note("until", float) is None)
+    read = not directory.record.superseded and (renew or not store.is_read())
     async with _discarding_if_refused(place, directory, store, run):
         if read:
             session.prepare_intake()
@@ -249,7 +249,7 @@ async def resume(directory: RunDirectory, job: Job, options: Options, retry: Seq
         )
         directory = RunDirectory(directory.path)  # it may have changed before we had the lock
         store = place.open(directory)
-        if record.fingerprints.input is None and (store.unread() or store.note("until", float) is None):
+        if record.fingerprints.input is None and not store.is_read():
             raise InputError("This run ended before its input was read to the end, and nothing was sent. Run it again.")
         latest = place.memory.run()
         if latest and latest.id != record.run_id:

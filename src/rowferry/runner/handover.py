@@ -15,6 +15,7 @@ from rowferry.core.retry import IDEMPOTENT
 from rowferry.core.rows import FAILED, FRESH, NO_PAST, SUCCEEDED, UNKNOWN, Entry, Past, Result, Row, Verdict, result_of
 from rowferry.core.tally import cause_of
 from rowferry.core.values import from_json, to_json
+from rowferry.job.inputs import DEFAULT_STREAM
 from rowferry.job.secrets import Secrets
 from rowferry.runner import outputs
 from rowferry.runner.mover import carried_partition
@@ -33,7 +34,6 @@ from rowferry.store.run_store import JournalPlace, RunStore, copy_positions
 
 _HALFWAY = replace(INTERRUPTED, error="The run ended after a step of this row had been applied, and before the last.")
 _NAMES_PARTITION = re.compile(r"(?<![\w.'\"])(parent|window|state)\b")
-_OF_STREAM = "substr(scope || '/', 1, length(?) + 1) = ? || '/'"
 
 
 def settle(run: KnownRun, directory: RunDirectory, store: RunStore, memory: Memory, now: float) -> None:
@@ -51,11 +51,12 @@ def settle(run: KnownRun, directory: RunDirectory, store: RunStore, memory: Memo
                 lane.commit(Entry(now, results=list(results.values())))
             if touched and run.keyed and run.idempotent:
                 memory.fold(run, store, risks)
-                memory.distrust([(row.stream, str(row.key)) for row in touched])
+                memory.keys.distrust([(row.stream, str(row.key)) for row in touched])
     memory.fold(run, store, risks)
     if directory.record.state == "running":
         directory.record.state = "stopped"
-    with closing(Ledger(store, directory.results)) as ledger:
+    name_streams = list(store.streams(running=False)) != [DEFAULT_STREAM]
+    with closing(Ledger(store, directory.results, name_streams)) as ledger:
         ledger.catch_up()
         ledger.save()
         directory.write_json("summary.json", summarize(directory, store, ledger.tally))
@@ -87,32 +88,38 @@ def carry_over(old: RunDirectory, old_store: RunStore, session: Session) -> None
         return
     streams = {stream.name: stream for stream in session.streams}
     # Only a stream that was incremental, and still is, goes on. The others are read again from their start.
-    afresh = {name for name in streams if not (streams[name].cursor.incremental and _has_positions(old_store, name))}
+    afresh = {name for name in streams if not (streams[name].cursor.incremental and old_store.has_positions(name))}
     if len(afresh) < len(streams):
         session.lane.write(copy_positions(old_store.db))
-        session.lane.write([(f"DELETE FROM seen WHERE {_OF_STREAM}", [(name, name) for name in afresh])])
+        session.lane.write([old_store.forgetting_seen(afresh)])
     elif not job.steps:
         return
-    with closing(outputs.TableLoader(job, old.record.run_id)) as loaded:
+    if job.steps:
+        _carry_rows(old_store.pending(old.record.risks), afresh, session)
+    else:
+        _carry_blocks(old, old_store, afresh, session)
+
+
+def _carry_rows(pending: Iterator[list[Row]], afresh: set[str], session: Session) -> None:
+    """Rows to send are screened again, as the job may have changed."""
+    streams = {stream.name: stream for stream in session.streams}
+    for rows in pending:
+        stream = streams.get(rows[0].stream, session.streams[0])
+        partition = carried_partition(stream.name)
+        page = Page(rows=[row.data for row in rows], stream=rows[0].stream)
+        session.partitions.append(partition, stream.screen.admit(page, partition, None), held=False)
+        if stream.name in afresh:
+            session.partitions.saw(partition, None, b"".join(xxh3_128_digest(to_json(row)) for row in page.rows))
+        session.partitions.commit()
+
+
+def _carry_blocks(old: RunDirectory, old_store: RunStore, afresh: set[str], session: Session) -> None:
+    with closing(outputs.TableLoader(session.job, old.record.run_id)) as loaded:
         for view in old_store.views():
-            for rows in view.pending(old.record.risks) if job.steps else ():
-                stream = streams.get(rows[0].stream, session.streams[0])
-                partition = carried_partition(stream.name)
-                page = Page(rows=[row.data for row in rows], stream=rows[0].stream)
-                session.partitions.append(partition, stream.screen.admit(page, partition, None), held=False)
-                if stream.name in afresh:
-                    session.partitions.saw(
-                        partition, None, b"".join(xxh3_128_digest(to_json(row)) for row in page.rows)
-                    )
-                session.partitions.commit()
-            for block in () if job.steps else view.blocks(view.ack_level):
-                if block.stream not in afresh and not (job.output_database and loaded.holds(block)):
+            for block in view.blocks(view.ack_level):
+                if block.stream not in afresh and not (session.job.output_database and loaded.holds(block)):
                     session.partitions.append(carried_partition(block.stream), [replace(block, left_out=0)], held=False)
                     session.partitions.commit()
-
-
-def _has_positions(store: RunStore, stream: str) -> bool:
-    return bool(store.db.read(f"SELECT 1 FROM positions WHERE {_OF_STREAM} LIMIT 1", (stream, stream)))
 
 
 def _can_be_screened(old: RunDirectory, old_store: RunStore, session: Session) -> bool:
@@ -122,7 +129,7 @@ def _can_be_screened(old: RunDirectory, old_store: RunStore, session: Session) -
         return True
     if job.keyed or not session.inputs.incremental:
         return False  # they are read again, and the job's memory knows which were sent
-    if any(next(view.pending(old.record.risks), None) for view in old_store.views()):
+    if any(old_store.pending(old.record.risks)):
         raise JobError(
             f"The run {old.record.run_id} has pulled rows that it has not delivered, and `input.where` cannot judge "
             "them without their partition. Undo the change to the job, and use `rowferry resume` first."
@@ -135,15 +142,10 @@ def requeue(outcome: str, run: KnownRun, session: Session) -> None:
     store, memory = session.store, session.memory
     place: JournalPlace = {}
     results = store.kept_aside(outcome, place)
-    sent_since = None if run.keyed or run.idempotent else Bag(memory.sent_digests(run.id, run.sent_before))
+    sent_since = None if run.keyed or run.idempotent else Bag(memory.sent.digests(run.id, run.sent_before))
 
     # A row that goes back joins the end of the spool, behind any later row of its key that still waits there.
-    waiting = Bag(
-        _keys_of(rows)
-        for view in store.views()
-        if run.keyed and run.idempotent
-        for rows in view.pending(session.job.risks)
-    )
+    waiting = Bag(map(_keys_of, store.pending(session.job.risks)) if run.keyed and run.idempotent else ())
 
     def statements() -> Iterator[Statement]:
         while rows := [_reopened(result) for result in islice(results, PAGE_ROWS)]:
@@ -165,7 +167,7 @@ def _keys_of(rows: list[Row]) -> bytes:
 
 def _is_overtaken(row: Row, run: KnownRun, memory: Memory) -> bool:
     """Whether a later row, or a later run, has had the last word on this key."""
-    known = memory.keys(row.stream, [str(row.key)]).get(str(row.key))
+    known = memory.keys.find(row.stream, [str(row.key)]).get(str(row.key))
     if known is None:
         return False
     is_same = known.digests.endswith(row.digest)

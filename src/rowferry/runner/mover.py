@@ -20,14 +20,13 @@ from rowferry.engine.load import load
 from rowferry.engine.window import Window
 from rowferry.runner import outputs
 from rowferry.runner.monitor import reason_to_halt
-from rowferry.runner.parts import Given, Inputs, Outside, make_caller, screen_maker
-from rowferry.runner.repeats import Columns, DigestGuard, KeyGuard
+from rowferry.runner.parts import Given, Inputs, Outside, Screens, make_caller
 from rowferry.runner.summary import Snapshot
 from rowferry.store.directory import HOME, Home, RunDirectory, RunRecord
 from rowferry.store.lane import OwnedLane
-from rowferry.store.memory import KeyMemory, Memory
 from rowferry.store.partitions import Routes, StoredPartitions
 from rowferry.store.run_store import RunStore
+from rowferry.store.sent import Columns, DigestMemory, KeyMemory
 
 
 class Options(Struct, kw_only=True):
@@ -79,24 +78,19 @@ class Mover:
         if self.job.steps or any(level.request for stream in self.job.streams for level in stream.levels):
             self.caller = make_caller(self.job, Home(self.job.folder / HOME), self.meter, options.outside, closing)
             self.caller.on_trouble = options.on_trouble
-        self.guard: KeyGuard | DigestGuard | None = None
         self._columns = store.note("digest columns", list[Columns]) or []
         self._reading = False
 
-    def make_streams(self, memory: KeyMemory | None) -> None:
-        record, job, inputs = self.record, self.job, self.inputs
-        memory = None if record.again else memory
-        if job.steps and job.keyed:
-            self.guard = KeyGuard(job, memory, inputs.whole)
-            self.closing.callback(self.guard.close)
-            for rows in (rows for view in self.store.views() for rows in view.pending(job.risks)):
-                self.guard.add_met(row for row in rows if row.past.verdict in (None, INTERRUPTED))
-        elif job.steps:
-            incremental = inputs.incremental_streams
-            is_guarded = isinstance(memory, Memory) and not job.idempotent and len(incremental) < len(job.streams)
-            self.guard = DigestGuard(memory if is_guarded else None, record.run_id, incremental)  # type: ignore[arg-type]
+    def make_streams(self, keys: KeyMemory, sent: DigestMemory | None) -> None:
+        record, inputs = self.record, self.inputs
+        memory = (None, None) if record.again else (keys, sent)
         strict = inputs.whole and not record.skip_invalid
-        self.streams = inputs.streams(self.caller, screen_maker(inputs, self.guard, strict, self._note_columns))
+        self.screens = Screens(inputs, record.run_id, *memory, strict=strict, note_columns=self._note_columns)
+        self.closing.callback(self.screens.close)
+        if guard := self.screens.keys:
+            for rows in self.store.pending(self.job.risks):
+                guard.add_met(row for row in rows if row.past.verdict in (None, INTERRUPTED))
+        self.streams = inputs.streams(self.caller, self.screens.make)
 
     def _note_columns(self, columns: Columns) -> None:
         if columns not in self._columns:

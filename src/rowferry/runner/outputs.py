@@ -188,7 +188,7 @@ def publish_results(
     assert output is not None
     is_latest = (latest := memory.run()) is not None and latest.id == run.id
     if output.keep_input and is_latest:
-        for rows in (rows for view in store.views() for rows in view.pending(job.risks)):
+        for rows in store.pending(job.risks):
             unsent = [
                 Result(0, r.number, None, r.digest, r.key, -1, placeholder(r, job), _NOT_YET_SENT, r.past, r.stream)
                 for r in rows

@@ -16,17 +16,19 @@ from rowferry.connectors.sources import BlockingSource, ListSource
 from rowferry.core.cursor import Cursor
 from rowferry.core.errors import InputError, JobError, ReadError
 from rowferry.core.protocols import Clock, Level, Meter, Stream
+from rowferry.core.rate import Pace
 from rowferry.core.reading import Page, Partition, Source, scope_of
 from rowferry.core.values import from_json
 from rowferry.http.caller import Caller, Transport
-from rowferry.http.limiter import Limiter
+from rowferry.http.limiter import Limiter, local_pace
 from rowferry.http.oauth2 import Vault
 from rowferry.job import spec
 from rowferry.job.inputs import LevelPlan, StreamPlan
 from rowferry.job.job import Job, fields_of
-from rowferry.runner.repeats import Columns, DigestGuard, KeyGuard
-from rowferry.runner.screen import LoadScreen, Screen, SendScreen
-from rowferry.store.run_store import RunStore
+from rowferry.runner.repeats import DigestGuard, KeyGuard
+from rowferry.runner.screen import KeyedScreen, KeylessScreen, LoadScreen, Screen
+from rowferry.store.run_store import RunStore, read_positions
+from rowferry.store.sent import Columns, DigestMemory, KeyMemory
 
 STDIN = "-"
 REAL_CLOCK = Clock(time.monotonic, time.time)
@@ -48,6 +50,7 @@ class Outside(Struct):
     clock: Clock = REAL_CLOCK
     chance: Callable[[], float] = random.random
     transport: Transport | None = None
+    make_pace: Callable[[str, float], Pace] = local_pace
 
 
 def make_caller(job: Job, vault: Vault, meter: Meter, outside: Outside, closing: AsyncExitStack) -> Caller:
@@ -65,7 +68,9 @@ def make_caller(job: Job, vault: Vault, meter: Meter, outside: Outside, closing:
         closing.callback(transport.close)
     per_second = execution.rate_limit.per_second if execution.rate_limit else None
     respect = job.spec.retry.respect_retry_after
-    limiter = Limiter(per_second, monotonic=clock.monotonic, wall=clock.wall, respect_retry_after=respect)
+    limiter = Limiter(
+        per_second, monotonic=clock.monotonic, wall=clock.wall, respect_retry_after=respect, make_pace=outside.make_pace
+    )
     return Caller(
         transport,
         limiter,
@@ -103,8 +108,8 @@ class Inputs:
     def appends(self, stream: str, store: RunStore | None) -> bool:
         """Whether the stream's rows are added to its file, or replace it. There is no store before a run begins."""
         if self._has_connector and store:  # this process may have had nothing left to ask the connector
-            found = store.db.read("SELECT position FROM positions WHERE scope = ?", (self.job.streams[0].name,))
-            value = found and from_json(self.job.secrets.reveal(found[0][0])).get("value")
+            stored = read_positions(store.db).get(self.job.streams[0].name, "{}")
+            value = from_json(self.job.secrets.reveal(stored)).get("value")
             return isinstance(value, dict) and stream in value.get("incremental", ())
         return stream in self.incremental_streams
 
@@ -242,14 +247,36 @@ class Inputs:
         return children
 
 
-def screen_maker(
-    inputs: Inputs,
-    guard: KeyGuard | DigestGuard | None,
-    strict: bool,
-    note_columns: Callable[[Columns], None] = lambda _: None,
-) -> Callable[[StreamPlan], Screen]:
-    job = inputs.job
-    numbered = len(job.streams) == 1 and inputs.whole
-    if guard is None:
-        return lambda plan: LoadScreen(job, plan, strict=strict, numbered=numbered)
-    return lambda plan: SendScreen(job, plan, guard, note_columns, strict=strict, numbered=numbered)
+class Screens:
+    """Makes each stream's screen, and holds the guards against repeats that they share."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        run_id: str = "",
+        keys: KeyMemory | None = None,
+        sent: DigestMemory | None = None,
+        *,
+        strict: bool,
+        note_columns: Callable[[Columns], None] = lambda _: None,
+    ) -> None:
+        self._job = job = inputs.job
+        self._settings = {"strict": strict, "numbered": len(job.streams) == 1 and inputs.whole}
+        self._note_columns = note_columns
+        exempt = () if job.keyed else inputs.incremental_streams
+        is_guarded = not job.idempotent and len(exempt) < len(job.streams)
+        self.sent = DigestGuard(sent if is_guarded else None, run_id, exempt)
+        self.keys = KeyGuard(job, keys, inputs.whole) if job.steps and job.keyed else None
+        self.may_refuse = self.sent.has_history and not self.keys
+        """Whether rows that were sent before could refuse the whole input."""
+
+    def make(self, plan: StreamPlan) -> Screen:
+        if not self._job.steps:
+            return LoadScreen(self._job, plan, **self._settings)
+        if self.keys:
+            return KeyedScreen(self._job, plan, self.sent, self.keys, **self._settings)
+        return KeylessScreen(self._job, plan, self.sent, self._note_columns, **self._settings)
+
+    def close(self) -> None:
+        if self.keys:
+            self.keys.close()

@@ -1,7 +1,8 @@
 """`validate` and `--dry-run`: the preflight, and the requests themselves, with no network and nothing stored."""
 
+import random
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, closing
 from typing import Any
 
 from msgspec import Struct
@@ -26,8 +27,7 @@ from rowferry.job.job import Job
 from rowferry.job.offline import Rehearsal
 from rowferry.runner.mover import Options
 from rowferry.runner.outputs import check_output
-from rowferry.runner.parts import REAL_CLOCK, Given, Inputs, Outside, make_caller, screen_maker
-from rowferry.runner.repeats import DigestGuard, KeyGuard
+from rowferry.runner.parts import REAL_CLOCK, Given, Inputs, Outside, Screens, make_caller
 from rowferry.store.directory import HOME, Home
 from rowferry.store.memory import Memory
 
@@ -43,12 +43,10 @@ class Validation(Struct):
 async def _blocks(
     inputs: Inputs, memory: Memory | None, strict: bool, say: Callable[[str], None], pack: bool
 ) -> AsyncIterator[Block]:
-    job = inputs.job
-    guard = None if not job.steps else KeyGuard(job, memory, True) if job.keyed else DigestGuard(memory, "")
-    make_screen = screen_maker(inputs, guard, strict)
-    try:
-        for stream, plan in zip(inputs.streams(None, make_screen), job.streams, strict=True):
-            partition, screen = Partition(stream=stream.name, level=0, scope=stream.name), make_screen(plan)
+    keys, sent = (memory.keys, memory.sent) if memory else (None, None)
+    with closing(Screens(inputs, "", keys, sent, strict=strict)) as screens:
+        for stream, plan in zip(inputs.streams(None, screens.make), inputs.job.streams, strict=True):
+            partition, screen = Partition(stream=stream.name, level=0, scope=stream.name), screens.make(plan)
             screen.packs = pack
             async with aclosing(stream.levels[-1].source.pages(partition)) as pages:
                 async for page in pages:
@@ -58,17 +56,14 @@ async def _blocks(
                         yield block
             for block in screen.finish():
                 yield block
-    finally:
-        if isinstance(guard, KeyGuard):
-            guard.close()
 
 
 async def validate(job: Job, given: Given, say: Callable[[str], None]) -> Validation:
     job.need_target()
     inputs = Inputs(job, given)
     check_output(inputs)
-    async with AsyncExitStack() as closing:
-        make_caller(job, Home(job.folder), Meter(), Outside(), closing)  # it reads the TLS files
+    async with AsyncExitStack() as stack:
+        make_caller(job, Home(job.folder), Meter(), Outside(), stack)  # it reads the TLS files
     if not inputs.whole:
         await _first_reads(inputs)
         return Validation(None)
@@ -82,7 +77,9 @@ async def _first_reads(inputs: Inputs) -> list[Request]:
     """Each stream's first request, where that needs no server's answer. Files of parents are read through."""
     job, requests = inputs.job, []
     caller = _DryCaller(job, lambda request: None)
-    for stream, plan in zip(inputs.streams(caller, screen_maker(inputs, None, False)), job.streams, strict=True):
+    with closing(Screens(inputs, strict=False)) as screens:
+        streams = inputs.streams(caller, screens.make)
+    for stream, plan in zip(streams, job.streams, strict=True):
         partition: Partition | None = Partition(stream=stream.name, level=0, scope=stream.name)
         plans = [None] * (len(stream.levels) - len(plan.levels)) + list(plan.levels)
         for level, level_plan in zip(stream.levels, plans, strict=False):
@@ -150,6 +147,11 @@ def _as_text(request: Request) -> str:
     return "\n".join([*head, *(["", request.body.decode().rstrip("\n")] if request.body else []), ""])
 
 
+class _NoNetwork:
+    async def send(self, request: Request, whole_body: bool) -> Reply:
+        raise AssertionError("a dry run sends nothing")
+
+
 class _NoDesk:
     async def intend(self, unit: Unit) -> None: ...
 
@@ -175,8 +177,18 @@ class _DryCaller(Caller):
     """Shows each request where the real one would send it."""
 
     def __init__(self, job: Job, show: Callable[[Request], None]) -> None:
-        self._job, self._show, self._secrets, self.clock, self.policy = job, show, job.secrets, REAL_CLOCK, job.policy
-        self.limiter = Limiter(None, monotonic=REAL_CLOCK.monotonic, wall=REAL_CLOCK.wall)
+        limiter = Limiter(None, monotonic=REAL_CLOCK.monotonic, wall=REAL_CLOCK.wall)
+        super().__init__(
+            _NoNetwork(),
+            limiter,
+            job.policy,
+            secrets=job.secrets,
+            vault=Home(job.folder / HOME),
+            clock=REAL_CLOCK,
+            meter=Meter(),
+            chance=random.random,
+        )
+        self._job, self._show = job, show
         self._later = Rehearsal(job).later - {"token"}
         self.stopped_short = False
 

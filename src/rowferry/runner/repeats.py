@@ -15,15 +15,13 @@ from rowferry.core.values import Record, to_sorted_json, to_text
 from rowferry.job.job import Job
 from rowferry.store.bag import DIGEST_BYTES, Bag
 from rowferry.store.database import Sqlite, in_bulk, marks
-from rowferry.store.memory import KeyMemory, KnownKey, Memory
+from rowferry.store.sent import Columns, DigestMemory, KeyMemory, KnownKey
 
 UNCHANGED = Past(Verdict(SKIPPED, "already_sent", "Already delivered, and unchanged since."))
 SENT_BEFORE = Past(Verdict(SKIPPED, "already_sent", "Another run sent this row, or may have."))
 SUPERSEDED = Past(Verdict(SKIPPED, "superseded", "A later row with the same key has been sent."))
 REPEATED = Past(Verdict(SKIPPED, "repeated_key", "The source gave this key before, in this run."))
 STILL_UNKNOWN = Verdict(UNKNOWN, "unknown_before", "An earlier run may have applied this row. It was not sent again.")
-
-Columns = list[str] | None
 
 _MEET = "INSERT OR REPLACE INTO met VALUES (?, ?, ?, ?)"
 
@@ -56,11 +54,11 @@ def digests_of(rows: list[Record], columns: Columns) -> list[bytes]:
 
 
 class DigestGuard:
-    def __init__(self, memory: Memory | None, run_id: str, exempt: Collection[str] = ()) -> None:
+    def __init__(self, memory: DigestMemory | None, run_id: str, exempt: Collection[str] = ()) -> None:
         """The `exempt` streams are incremental: their positions keep rows from coming twice."""
         self._exempt = exempt
-        self._column_sets = memory.sent_columns(run_id) if memory else []
-        self._sent = Bag(memory.sent_digests(run_id)) if memory and self._column_sets else None
+        self._column_sets = memory.column_sets(run_id) if memory else []
+        self._sent = Bag(memory.digests(run_id)) if memory and self._column_sets else None
         self.has_history = self._sent is not None
         self._count = 0
         self._first = ""
@@ -94,9 +92,7 @@ class KeyGuard:
         self._met = Sqlite(None, schema)
         """This run's keys. `digest` is that of the last request that it will send, if any."""
         self._withheld: dict[tuple[str, str], Row] = {}
-        self.released: list[Row] = []
-        self.before_key = DigestGuard(memory if isinstance(memory, Memory) and not job.idempotent else None, "")
-        """Knows the rows that were sent before the job had a key."""
+        self._released: list[Row] = []
 
     def close(self) -> None:
         self._met.close()
@@ -115,7 +111,7 @@ class KeyGuard:
         keys, stream = [str(page.keys[index]) for index in indexes], page.stream
         sql = f"SELECT key, place, digest FROM met WHERE stream = ? AND key IN ({marks(len(keys))})"
         met = {key: (place, digest) for key, place, digest in self._met.read(sql, (stream, *keys))}
-        known = self._memory.keys(stream, keys) if self._memory else {}
+        known = self._memory.find(stream, keys) if self._memory else {}
         for index, key in zip(indexes, keys, strict=True):
             digest, earlier = page.digests[index], met.get(key)
             if earlier and self._whole_input and not self._job.idempotent:
@@ -124,7 +120,7 @@ class KeyGuard:
                 )
                 continue
             if earlier and (older := self._withheld.pop((stream, key), None)):
-                self.released.append(replace(older, past=SUPERSEDED))
+                self._released.append(replace(older, past=SUPERSEDED))
             if earlier and earlier[1]:
                 goes_again = self._whole_input or (self._job.idempotent and earlier[1] != digest)
                 past = NO_PAST if goes_again else REPEATED
@@ -167,8 +163,13 @@ class KeyGuard:
 
     def finish(self) -> None:
         """The input has ended, so the rows that still wait are the latest of their keys after all."""
-        self.released += self._withheld.values()
+        self._released += self._withheld.values()
         self._withheld = {}
+
+    def take_released(self) -> list[Row]:
+        """The withheld rows whose fate has been decided since the last call."""
+        released, self._released = self._released, []
+        return released
 
 
 def key_of(value: Any) -> Key:

@@ -15,7 +15,8 @@ from rowferry.job.expression import Names
 from rowferry.job.inputs import StreamPlan
 from rowferry.job.job import Job
 from rowferry.job.offline import Rehearsal
-from rowferry.runner.repeats import Candidates, Columns, DigestGuard, KeyGuard, digests_of, key_of
+from rowferry.runner.repeats import Candidates, DigestGuard, KeyGuard, digests_of, key_of
+from rowferry.store.sent import Columns
 
 LISTED_FAULTS = 20
 FILTERED = Past(Verdict(SKIPPED, "filtered", "input.where is false for this row."))
@@ -29,7 +30,7 @@ class Screen:
     def __init__(self, job: Job, stream: StreamPlan, *, strict: bool, numbered: bool) -> None:
         """If `strict`, an invalid row refuses the input; else it fails. If `numbered`, the source's numbers count."""
         self._job, self._leaf, self._numbered = job, stream.leaf, numbered
-        self.strict = strict
+        self._strict = strict
         self.packs = True
         """Validation turns this off, and gets blocks that only count their rows."""
         self._faults: list[str] = []
@@ -52,8 +53,10 @@ class Screen:
         for index, why in sorted(invalid.items()):
             error = self._job.secrets.mask(f"{locate(index)}: {why}")[:1000]
             rows.pasts[index] = Past(Verdict(FAILED, "invalid_row", error))
-            self._fault_count += self.strict
-            self._faults += [error] * (self.strict and len(self._faults) < LISTED_FAULTS)
+            if self._strict:
+                self._fault_count += 1
+                if len(self._faults) < LISTED_FAULTS:
+                    self._faults.append(error)
         if not self.packs:
             filtered = sum(past is FILTERED for past in rows.pasts.values())
             return [Block(stream=stream, size=size - filtered, lines=b"", left_out=filtered)]
@@ -63,7 +66,7 @@ class Screen:
         if self._faults:
             more = self._fault_count - len(self._faults)
             count = "1 row is" if self._fault_count == 1 else f"{self._fault_count:,} rows are"
-            listed = "\n  ".join([*self._faults, *[f"and {more:,} more"] * bool(more)])
+            listed = "\n  ".join(self._faults) + (f"\n  and {more:,} more" if more else "")
             advice = "Correct the input, or use `run --skip-invalid` to fail these rows and go on with the rest."
             raise InputError(f"{count} invalid, so nothing was sent.\n  {listed}\n{advice}")
         return []
@@ -100,37 +103,14 @@ class Screen:
 
 
 class SendScreen(Screen):
-    def __init__(
-        self,
-        job: Job,
-        stream: StreamPlan,
-        guard: KeyGuard | DigestGuard,
-        note_columns: Callable[[Columns], None],
-        *,
-        strict: bool,
-        numbered: bool,
-    ) -> None:
-        super().__init__(job, stream, strict=strict, numbered=numbered)
-        self._guard, self._note_columns = guard, note_columns
-        self._rehearsal = Rehearsal(job)
-        self._key = self._key if job.keyed else None
+    """For a job that sends. Blocks hold the rows as they were read, each with its digest and what is known of it."""
 
-    def _examine(self, rows: Candidates, page: Page, names: Names, numbers: Any, invalid: dict[int, str]) -> None:
-        rehearsal, guard = self._rehearsal, self._guard
-        if isinstance(guard, KeyGuard):
-            requests = self._each_row(rows, names, numbers, invalid, rehearsal.describe)
-            rows.digests = [xxh3_128_digest(request or b"") for request in requests]
-            rows.pasts.update(dict.fromkeys(invalid, NO_PAST))
-            guard.before_key.check(rows, rehearsal.columns or (page.columns and sorted(page.columns)))
-            guard.check(rows, invalid.__setitem__)
-            return
-        self._each_row(rows, names, numbers, invalid, None if rehearsal.cannot_fail(page) else rehearsal.check)
-        if self.packs and (not self._job.idempotent or self._job.spec.output):
-            columns = rehearsal.columns or (page.columns and sorted(page.columns))
-            self._note_columns(columns)
-            rows.digests = digests_of(rows.rows, columns)
-            rows.pasts.update(dict.fromkeys(invalid, NO_PAST))
-            guard.check(rows, columns)
+    def __init__(self, job: Job, stream: StreamPlan, sent: DigestGuard, *, strict: bool, numbered: bool) -> None:
+        super().__init__(job, stream, strict=strict, numbered=numbered)
+        self._sent, self._rehearsal = sent, Rehearsal(job)
+
+    def _columns(self, page: Page) -> Columns:
+        return self._rehearsal.columns or (page.columns and sorted(page.columns))
 
     def _pack(self, rows: Candidates, page: Page, lines: bytes | None) -> list[Block]:
         for index, number in enumerate(page.exported_numbers or ()):
@@ -144,21 +124,57 @@ class SendScreen(Screen):
             digests=rows.digests or None,
             pasts=rows.pasts,
         )
-        if not rows.withheld:
-            return [block, *self._released()]
-        return blocks_of([row for at, row in enumerate(block.rows()) if at not in rows.withheld]) + self._released()
+        if rows.withheld:
+            return blocks_of([row for at, row in enumerate(block.rows()) if at not in rows.withheld])
+        return [block]
+
+
+class KeylessScreen(SendScreen):
+    def __init__(
+        self,
+        job: Job,
+        stream: StreamPlan,
+        sent: DigestGuard,
+        note_columns: Callable[[Columns], None],
+        *,
+        strict: bool,
+        numbered: bool,
+    ) -> None:
+        super().__init__(job, stream, sent, strict=strict, numbered=numbered)
+        self._note_columns = note_columns
+
+    def _examine(self, rows: Candidates, page: Page, names: Names, numbers: Any, invalid: dict[int, str]) -> None:
+        rehearsal = self._rehearsal
+        self._each_row(rows, names, numbers, invalid, None if rehearsal.cannot_fail(page) else rehearsal.check)
+        if self.packs and (not self._job.idempotent or self._job.spec.output):
+            self._note_columns(columns := self._columns(page))
+            rows.digests = digests_of(rows.rows, columns)
+            rows.pasts.update(dict.fromkeys(invalid, NO_PAST))
+            self._sent.check(rows, columns)
+
+
+class KeyedScreen(SendScreen):
+    def __init__(
+        self, job: Job, stream: StreamPlan, sent: DigestGuard, keys: KeyGuard, *, strict: bool, numbered: bool
+    ) -> None:
+        """`sent` knows the rows that went before the job had a key."""
+        super().__init__(job, stream, sent, strict=strict, numbered=numbered)
+        self._keys = keys
 
     def finish(self) -> list[Block]:
         super().finish()
-        if isinstance(self._guard, KeyGuard):
-            self._guard.finish()
-        return self._released()
+        self._keys.finish()
+        return blocks_of(self._keys.take_released())
 
-    def _released(self) -> list[Block]:
-        if not isinstance(self._guard, KeyGuard):
-            return []
-        rows, self._guard.released = self._guard.released, []
-        return blocks_of(rows)
+    def _examine(self, rows: Candidates, page: Page, names: Names, numbers: Any, invalid: dict[int, str]) -> None:
+        requests = self._each_row(rows, names, numbers, invalid, self._rehearsal.describe)
+        rows.digests = [xxh3_128_digest(request or b"") for request in requests]
+        rows.pasts.update(dict.fromkeys(invalid, NO_PAST))
+        self._sent.check(rows, self._columns(page))
+        self._keys.check(rows, invalid.__setitem__)
+
+    def _pack(self, rows: Candidates, page: Page, lines: bytes | None) -> list[Block]:
+        return super()._pack(rows, page, lines) + blocks_of(self._keys.take_released())
 
 
 class LoadScreen(Screen):

@@ -11,7 +11,6 @@ from rowferry.runner import outputs
 from rowferry.runner.monitor import Monitor, reason_to_halt
 from rowferry.runner.mover import Mover, Options
 from rowferry.runner.parts import Inputs
-from rowferry.runner.repeats import DigestGuard
 from rowferry.runner.summary import Summary
 from rowferry.store.directory import RunDirectory, State
 from rowferry.store.ledger import Ledger
@@ -35,7 +34,7 @@ class Session(Mover):
         self.memory, self.directory = memory, directory
 
     def prepare_intake(self) -> None:
-        self.make_streams(self.memory)
+        self.make_streams(self.memory.keys, self.memory.sent)
 
     async def execute(self, run: KnownRun, read: bool, renew: bool) -> Summary:
         """`read` is whether there is input left to read; `renew` whether to look for what is new as well."""
@@ -61,8 +60,7 @@ class Session(Mover):
         return self._end(run, monitor)
 
     async def _move_rows(self, read: bool, renew: bool, has_succeeded: bool) -> None:
-        is_refusable = isinstance(self.guard, DigestGuard) and self.guard.has_history
-        if read and (self.inputs.whole or is_refusable or self.inputs.shares_origin_with_target()):
+        if read and (self.inputs.whole or self.screens.may_refuse or self.inputs.shares_origin_with_target()):
             await self._read_first(renew)
             self.rewind_failed()
             read = False
@@ -70,8 +68,8 @@ class Session(Mover):
 
     async def _read_first(self, renew: bool) -> None:
         await self.read_to_end(self._read(renew))
-        if isinstance(self.guard, DigestGuard) and not self.record.skip_sent:
-            self.guard.refuse_if_any()
+        if self.screens.may_refuse and not self.record.skip_sent:
+            self.screens.sent.refuse_if_any()
 
     async def _read(self, renew: bool) -> None:
         intake, store = self.intake(), self.store
@@ -79,13 +77,13 @@ class Session(Mover):
         if renew:
             # A stream that is read whole every time only goes on: listing it anew would double its rows.
             renewed = [stream.name for stream in self.streams if stream.cursor.incremental]
-            earlier_until = store.note("until", float) or self.clock.wall()
+            earlier_until = store.until() or self.clock.wall()
             self.lane.write([store.noting("until", None), store.forgetting_partitions(renewed)])
             await self._read_waiting(intake, earlier_until)
             if self.stop.requested:
                 return
             self.lane.write([store.forgetting_partitions(renewed)])
-        if (until := store.note("until", float)) is None:
+        if (until := store.until()) is None:
             until = self.clock.wall()
             intake.plan(until)
             self.lane.write([store.noting("until", until)])
@@ -132,13 +130,12 @@ class Session(Mover):
     def _remember(self, run: KnownRun, summary: Summary) -> bool:
         """Brings the job's memory and output up to date. Whether the run has nothing left to do."""
         job, store, record = self.job, self.store, self.directory.record
-        is_read = store.note("until", float) is not None and not store.unread()
         awaits_file = (
             not (job.steps or self.options.loader) and outputs.is_file(job) and not store.note("published", bool)
         )
-        finished = is_read and not summary.unprocessed and not awaits_file
+        finished = store.is_read() and not summary.unprocessed and not awaits_file
         if finished and job.steps:  # a row that --retry has put back still counts under its earlier outcome
-            finished = not any(next(view.pending(job.risks), None) for view in store.views())
+            finished = not any(store.pending(job.risks))
         if self.stop.forced and not finished:
             return False
         self.memory.fold(run, store, job.risks)

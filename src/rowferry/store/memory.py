@@ -7,19 +7,21 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from rowferry.core.retry import IDEMPOTENT
-from rowferry.core.rows import FAILED, FRESH, SUCCEEDED, UNKNOWN, Progress, Result
 from rowferry.store import outputs
-from rowferry.store.database import Database, Sqlite, Statement, in_bulk, marks
+from rowferry.store.database import Sqlite, Statement
 from rowferry.store.directory import relative_to
 from rowferry.store.lane import pack
-from rowferry.store.run_store import POSITIONS_SCHEMA, SQLITE_TYPES, JournalPlace, RunStore, copy_positions
+from rowferry.store.run_store import (
+    POSITIONS_SCHEMA,
+    SQLITE_TYPES,
+    JournalPlace,
+    RunStore,
+    copy_positions,
+    read_positions,
+)
+from rowferry.store.sent import KEYS_SCHEMA, Columns, DigestMemory, KeyMemory
 
 VERSION = 1
-KEYS_SCHEMA = """CREATE TABLE keys (
-    stream TEXT, key TEXT, ordinal INTEGER, outcome TEXT, digests {blob}, repeats INTEGER, progress {blob},
-    PRIMARY KEY (stream, key)
-)"""
 SCHEMA = (
     POSITIONS_SCHEMA.format(**SQLITE_TYPES)
     + outputs.SCHEMA
@@ -33,13 +35,6 @@ CREATE TABLE sent (ordinal INTEGER, columns BLOB, digests BLOB);
     + KEYS_SCHEMA.format(**SQLITE_TYPES)
     + " WITHOUT ROWID;"
 )
-
-# A key keeps the digests of its last 64 requests, the latest last.
-_REMEMBER_KEY = """INSERT INTO keys VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
-    ordinal = excluded.ordinal, outcome = excluded.outcome, progress = excluded.progress,
-    repeats = repeats OR excluded.repeats, digests = substr(CAST(digests || excluded.digests AS BLOB), -1024)"""
-_ONLY_STEP_APPLIED = pack(Progress(step_count=1, applied=(0,)))
-_progress = msgspec.msgpack.Decoder(Progress).decode
 
 
 class KnownRun(Struct):
@@ -58,43 +53,11 @@ class KnownRun(Struct):
     finished: bool = False
 
 
-class KnownKey(Struct, gc=False):
-    ordinal: int
-    outcome: str
-    digests: bytes
-    repeats: bool
-    """It has stood on several rows of one input."""
-    packed_progress: bytes | None
-
-    @property
-    def progress(self) -> Progress:
-        return _progress(self.packed_progress) if self.packed_progress else FRESH
-
-
-class KeyMemory:
-    """The keys alone, which workers read from a copy."""
-
-    def __init__(self, db: Database) -> None:
-        self.db = db
-
-    def keys(self, stream: str, keys: Sequence[str]) -> dict[str, KnownKey]:
-        sql = f"""SELECT key, ordinal, outcome, digests, repeats, progress FROM keys
-                  WHERE stream = ? AND key IN ({marks(len(keys))})"""
-        return {row[0]: KnownKey(*row[1:]) for row in self.db.read(sql, (stream, *keys))}
-
-    def copy(self) -> Iterator[Statement]:
-        yield "DELETE FROM keys", ()
-        after = ("", "")
-        while found := self.db.read("SELECT * FROM keys WHERE (stream, key) > (?, ?) ORDER BY 1, 2 LIMIT 1000", after):
-            after = found[-1][:2]
-            yield from in_bulk("INSERT INTO keys VALUES (?, ?, ?, ?, ?, ?, ?)", found)
-
-
-class Memory(KeyMemory):
+class Memory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.db = Sqlite(path, f"{SCHEMA} INSERT INTO identity VALUES ('{secrets.token_hex(8)}')", VERSION, create=True)
-        self.outputs = outputs.Outputs(self.db)
+        self.keys, self.sent, self.outputs = KeyMemory(self.db), DigestMemory(self.db), outputs.Outputs(self.db)
 
     @property
     def identity(self) -> str:
@@ -113,7 +76,7 @@ class Memory(KeyMemory):
         return (self.path.parent / run.directory).resolve()
 
     def register(self, run: KnownRun, directory: Path) -> KnownRun:
-        run.sent_before = self.db.read("SELECT coalesce(max(rowid), 0) FROM sent")[0][0]
+        run.sent_before = self.sent.last_record()
         run.directory = relative_to(directory, self.path.parent)
         self.db.write([("INSERT INTO runs VALUES (NULL, ?, 0, 0, ?, ?)", (run.id, pack({}), pack(run)))])
         return self.run(run.id) or run
@@ -135,71 +98,33 @@ class Memory(KeyMemory):
         self.db.write(copy_positions(store.db))
 
     def positions(self) -> dict[str, str]:
-        return dict(self.db.read("SELECT scope, position FROM positions ORDER BY scope"))
+        return read_positions(self.db)
+
+    def add_positions(self, positions: dict[str, str]) -> None:
+        self.db.write([("INSERT INTO positions VALUES (?, ?)", list(positions.items()))])
 
     def counts(self) -> dict[str, int]:
         """The rows that it knows, by outcome. Those with no key count as `sent`."""
-        sent = self.db.read("SELECT coalesce(sum(length(digests)), 0) / 16 FROM sent")[0][0]
-        return dict(self.db.read("SELECT outcome, count(*) FROM keys GROUP BY outcome")) | (
-            {"sent": sent} if sent else {}
-        )
-
-    def has_applied_keys(self) -> bool:
-        return bool(self.db.read(f"SELECT 1 FROM keys WHERE progress IS NOT NULL OR outcome = '{UNKNOWN}' LIMIT 1"))
-
-    def forget_keys(self) -> None:
-        self.db.write([("DELETE FROM keys", ())])
-
-    def distrust(self, keys: list[tuple[str, str]]) -> None:
-        """An idempotent request for each may or may not have been applied, so it must go again."""
-        self.db.write([(f"UPDATE keys SET outcome = '{FAILED}' WHERE stream = ? AND key = ?", keys)])
-
-    def sent_columns(self, run_id: str) -> list[list[str] | None]:
-        """The sets of columns over which other runs' digests were taken."""
-        sql = "SELECT DISTINCT columns FROM sent WHERE ordinal NOT IN (SELECT ordinal FROM runs WHERE id = ?)"
-        found = [each for (packed,) in self.db.read(sql, (run_id,)) for each in msgspec.msgpack.decode(packed)]
-        return [columns for at, columns in enumerate(found) if columns not in found[:at]]
-
-    def sent_digests(self, run_id: str, after: int = 0) -> Iterator[bytes]:
-        sql = """SELECT rowid, digests FROM sent WHERE rowid > ?
-                 AND ordinal NOT IN (SELECT ordinal FROM runs WHERE id = ?) ORDER BY rowid LIMIT 100"""
-        while found := self.db.read(sql, (after, run_id)):
-            after = found[-1][0]
-            yield from (digests for _, digests in found)
+        sent = self.sent.count()
+        return self.keys.counts() | ({"sent": sent} if sent else {})
 
     def fold(self, run: KnownRun, store: RunStore, risks: Sequence[str]) -> None:
         """Takes in whatever of the run's journal it has not yet."""
         place = msgspec.msgpack.decode(
             self.db.read("SELECT folded FROM runs WHERE id = ?", (run.id,))[0][0], type=JournalPlace
         )
-        columns = pack(store.note("digest columns", list[list[str] | None]) or [None])
-        only_step = _ONLY_STEP_APPLIED if len(risks) == 1 and risks[0] != IDEMPOTENT else None
+        columns = store.note("digest columns", list[Columns]) or [None]
 
         def statements() -> Iterator[Statement]:
             for entry in store.entries(place):
                 tried = [result for result in entry.results if result.retries >= 0]
                 if run.keyed:
-                    yield from in_bulk(_REMEMBER_KEY, [_key_values(result, run.ordinal, only_step) for result in tried])
-                elif not run.idempotent and (
-                    digests := [r.digest for r in tried if r.past is None or _newly_applied(r)]
-                ):
-                    yield "INSERT INTO sent VALUES (?, ?, ?)", (run.ordinal, columns, b"".join(digests))
+                    yield from self.keys.taking(tried, run.ordinal, risks)
+                elif not run.idempotent:
+                    yield from self.sent.taking(tried, run.ordinal, columns)
                 if run.has_output:
                     yield from self.outputs.take(entry.results, run.ordinal, run.partial)
             yield "UPDATE runs SET folded = ? WHERE id = ?", (pack(place), run.id)
 
         if risks:
             self.db.write(statements())
-
-
-def _newly_applied(result: Result) -> bool:
-    past = result.past
-    if past and past.previous and past.previous[0] == UNKNOWN:
-        return False  # it was counted when it became unknown
-    return result.outcome in (SUCCEEDED, UNKNOWN) or bool(past and past.progress.applied)
-
-
-def _key_values(result: Result, ordinal: int, only_step: bytes | None) -> tuple[object, ...]:
-    past, outcome = result.past, result.outcome
-    progress = pack(past.progress) if past and past.progress.applied else only_step if outcome == SUCCEEDED else None
-    return result.stream, str(result.key), ordinal, outcome, result.digest, bool(past and past.repeat), progress

@@ -9,7 +9,7 @@ from msgspec import Struct
 from rowferry.core.cursor import Position
 from rowferry.core.ranges import Ranges
 from rowferry.core.reading import Partition
-from rowferry.core.rows import Block
+from rowferry.core.rows import Block, joined
 from rowferry.core.values import from_json, to_json
 from rowferry.store.bag import Bag
 from rowferry.store.database import Conflict, Database, Statement
@@ -45,12 +45,16 @@ class StoredPartitions:
         self._positions: dict[str, Position] = {}
         """Those among the changes."""
         self._as_read: dict[str, str] = {}
+        self._pages: list[Block] = []
+        self._advanced: dict[str, Partition] = {}
+        """These two wait for `_gather`: small pages share a block, and only a partition's last advance counts."""
 
     async def commit_aside(self) -> None:
         self.commit(wait=False)
         await self._db.settled()
 
     def commit(self, wait: bool = True) -> None:
+        self._gather()
         changes, positions, self._changes, self._positions = self._changes, self._positions, [], {}
         while changes or positions:
             values = [(scope, self._dump(each), self._as_read.get(scope, "")) for scope, each in positions.items()]
@@ -76,13 +80,14 @@ class StoredPartitions:
         self._changes.append((sql, values))
 
     def append(self, partition: Partition, blocks: list[Block], held: bool) -> None:
+        counts = [(block.stream, partition.stream, block.size + block.left_out, block.left_out) for block in blocks]
+        self._changes.append((_COUNT, counts))
+        if not held:
+            self._pages += blocks
+            return
+        self._gather()
         for block in blocks:
-            self._changes += append_block(
-                self.routes.blocks, block, (partition.name, self._lane.number) if held else None
-            )
-            self._changes.append(
-                (_COUNT, (block.stream, partition.stream, block.size + block.left_out, block.left_out))
-            )
+            self._changes += append_block(self.routes.blocks, block, (partition.name, self._lane.number))
 
     def saw(self, partition: Partition, mark: Any, digests: bytes) -> None:
         sql = "INSERT INTO seen (scope, owner, held, mark, digests) VALUES (?, ?, 1, ?, ?)"
@@ -98,12 +103,10 @@ class StoredPartitions:
         return Bag(self._digests(ids)) if ids else None
 
     def advance(self, partition: Partition) -> None:
-        sql = "UPDATE partitions SET state = ?, midway = 1 WHERE name = ?"
-        self._changes.append((sql, (self._dump(partition), partition.name)))
-        self._changes.append(("DELETE FROM holds WHERE owner = ?", (partition.name,)))
-        self._changes.append(("UPDATE seen SET held = 0 WHERE owner = ? AND held = 1", (partition.name,)))
+        self._advanced[partition.name] = partition
 
     def close(self, partition: Partition, remembers: Callable[[Any], bool] | None) -> None:
+        self._gather()
         name, scope = partition.name, partition.scope
         self._changes.append(("UPDATE partitions SET status = 'done', state = '' WHERE name = ?", (name,)))
         self._changes.append(("DELETE FROM holds WHERE owner = ?", (name,)))
@@ -135,7 +138,7 @@ class StoredPartitions:
 
     def discard_held(self) -> None:
         """No reader of this lane is running, so the rows that they held will be read again."""
-        self._changes, self._positions = [], {}
+        self._changes, self._positions, self._pages, self._advanced = [], {}, [], {}
         self._discard("reader = ?", self._lane.number)
         self.commit()
 
@@ -148,6 +151,17 @@ class StoredPartitions:
 
     def set_position(self, scope: str, position: Position) -> None:
         self._positions[scope] = position
+
+    def _gather(self) -> None:
+        for block in joined(self._pages):
+            self._changes += append_block(self.routes.blocks, block)
+        for name, partition in self._advanced.items():
+            self._changes += [
+                ("UPDATE partitions SET state = ?, midway = 1 WHERE name = ?", (self._dump(partition), name)),
+                ("DELETE FROM holds WHERE owner = ?", (name,)),
+                ("UPDATE seen SET held = 0 WHERE owner = ? AND held = 1", (name,)),
+            ]
+        self._pages, self._advanced = [], {}
 
     def _discard(self, condition: str, value: object) -> None:
         holds = self._db.read(

@@ -12,8 +12,8 @@ from typing import Any, TypeVar, cast
 
 from rowferry.core.errors import Halt, JobError, StaleOwner, missing_extra
 from rowferry.store.database import Conflict, Statement
-from rowferry.store.memory import KEYS_SCHEMA
 from rowferry.store.run_store import SCHEMA, VERSION
+from rowferry.store.sent import KEYS_SCHEMA
 
 try:
     import psycopg

@@ -1,12 +1,12 @@
 """A run's database: its schema, and what is asked of the run as a whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from rowferry.core.rows import Entry, Result
+from rowferry.core.rows import Entry, Result, Row
 from rowferry.store.database import Database, Statement
 from rowferry.store.lane import ATTEMPT_BITS, LaneView, OwnedLane
 
@@ -43,6 +43,8 @@ INSERT INTO counters VALUES (-1, 1), (0, 1)
 )
 SQLITE_TYPES = {"serial": "INTEGER PRIMARY KEY AUTOINCREMENT", "blob": "BLOB"}
 
+_OF_STREAM = "substr(scope || '/', 1, length(?) + 1) = ? || '/'"
+
 Note = TypeVar("Note")
 JournalPlace = dict[int, int]
 """For each lane, the last entry that has been dealt with."""
@@ -56,11 +58,16 @@ class StreamSummary(Struct):
     """Why partitions failed: the first few."""
 
 
+def read_positions(db: Database) -> dict[str, str]:
+    """For each scope, its position as JSON with credentials concealed."""
+    return dict(db.read("SELECT scope, position FROM positions ORDER BY scope"))
+
+
 def copy_positions(source: Database) -> Iterator[Statement]:
     """Replaces the positions, and the rows seen at their boundaries, with those of `source`."""
     yield "DELETE FROM positions", ()
     yield "DELETE FROM seen", ()
-    yield "INSERT INTO positions VALUES (?, ?)", source.read("SELECT scope, position FROM positions")
+    yield "INSERT INTO positions VALUES (?, ?)", list(read_positions(source).items())
     after = 0
     while found := source.read(
         "SELECT id, scope, mark, digests FROM seen WHERE id > ? ORDER BY id LIMIT 100", (after,)
@@ -112,12 +119,30 @@ class RunStore:
         for entry in self.entries(place, only_troubled=True):
             yield from (result for result in entry.results if result.outcome == outcome)
 
+    def pending(self, risks: Sequence[str]) -> Iterator[list[Row]]:
+        """The rows of every lane that have no result, a block at a time."""
+        for view in self.views():
+            yield from view.pending(risks)
+
     def has_entries(self) -> bool:
         return bool(self.db.read("SELECT 1 FROM journal LIMIT 1"))
 
     def unread(self) -> int:
         """How many partitions are waiting or have failed."""
         return int(self.db.read("SELECT count(*) FROM partitions WHERE status IN ('waiting', 'failed')")[0][0])
+
+    def until(self) -> float | None:
+        """The time at which the run's windows end. None while its first partitions have not been planned."""
+        return self.note("until", float)
+
+    def is_read(self) -> bool:
+        return self.until() is not None and not self.unread()
+
+    def has_positions(self, stream: str) -> bool:
+        return bool(self.db.read(f"SELECT 1 FROM positions WHERE {_OF_STREAM} LIMIT 1", (stream, stream)))
+
+    def forgetting_seen(self, streams: Iterable[str]) -> Statement:
+        return f"DELETE FROM seen WHERE {_OF_STREAM}", [(stream, stream) for stream in streams]
 
     def has_waiting(self) -> bool:
         return bool(self.db.read("SELECT 1 FROM partitions WHERE status = 'waiting' LIMIT 1"))
