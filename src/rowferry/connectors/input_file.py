@@ -15,6 +15,7 @@ MAX_ROW_CHARS = 32_000_000
 MAX_COLUMNS = 20_000
 MAX_DEPTH = 200
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
+TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep. Flatten them."
 _CHUNK_BYTES = 1 << 16
 
 FORMATS = {name: name for name in ("csv", "tsv", "jsonl", "json", "xlsx", "parquet")} | {"ndjson": "jsonl"}
@@ -42,8 +43,12 @@ class InputFile(Struct):
     def named(self) -> list[str]:
         return [*self.wanted, *self.optional]
 
+    @property
+    def unit(self) -> str:
+        return "row" if self.format == "xlsx" else "line"
+
     def place(self, line: int) -> str:
-        return f"{self.origin}, {'row' if self.format == 'xlsx' else 'line'} {line}"
+        return f"{self.origin}, {self.unit} {line}"
 
     def error(self, line: int, problem: str) -> InputError:
         return InputError(f"{self.place(line)}: {problem}")
@@ -56,7 +61,9 @@ class InputFile(Struct):
             chunks = iter(lambda: self.stream.read(_CHUNK_BYTES), b"")
             pieces, encoding = webencodings.iter_decode(chunks, encoding, errors="strict")
             for piece in pieces:
-                piece, held = (held + piece[:-1], "\r") if piece.endswith("\r") else (held + piece, "")
+                piece, held = held + piece, ""
+                if piece.endswith("\r"):
+                    piece, held = piece[:-1], "\r"
                 if line == 1 and "\0" * 4 in (piece[0:8:2], piece[1:8:2]):
                     raise self.error(1, "this is not UTF-8 text. If it is UTF-16, set `input.encoding: utf-16le`.")
                 yield line, piece

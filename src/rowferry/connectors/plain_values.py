@@ -42,14 +42,13 @@ def plain_column(values: Sequence[Any]) -> Sequence[Any]:
     return values if _AS_THEY_ARE.issuperset(map(type, values)) else list(map(plain, values))
 
 
-def row_maker(names: Sequence[str]) -> Callable[[Iterable[Sequence[Any]]], list[Record]]:
-    """A function that makes rows of lists of cells, leaving out the cells that have no name.
+def row_maker(places: dict[str, int]) -> Callable[[Iterable[Sequence[Any]]], list[Record]]:
+    """A function that makes rows of lists of cells, given the place of each field among them.
 
-    A dict display takes half the time of dict(zip()). The source holds only positions, never a name from the file.
+    A dict display takes two thirds of the time of dict(zip()). The source holds positions, never a name from the file.
     """
-    places = [place for place, name in enumerate(names) if name]
-    fields = ", ".join(f"name{place}: cells[{place}]" for place in places)
-    scope = {f"name{place}": names[place] for place in places}
+    fields = ", ".join(f"name{place}: cells[{place}]" for place in places.values())
+    scope = {f"name{place}": name for name, place in places.items()}
     return eval(f"lambda batch: [{{{fields}}} for cells in batch]", scope)  # type: ignore[no-any-return]
 
 

@@ -76,7 +76,7 @@ def read_files(
                     elif numbers_before:
                         page.numbers = [numbers_before + number for number in page.numbers]
                     last_number = page.numbers[-1]
-                    page.origin, page.unit = origin, "row" if chosen == "xlsx" else page.unit
+                    page.origin, page.unit = origin, file.unit
                     yield restore(page)
         except (gzip.BadGzipFile, zlib.error, EOFError) as error:
             raise InputError(f"{origin}: the gzip data is damaged or cut short ({error}). Get a new copy.") from None

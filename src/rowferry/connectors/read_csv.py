@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from io import StringIO
 from itertools import chain, islice
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from rowferry.connectors.export_cells import is_export
 from rowferry.connectors.input_file import MAX_COLUMNS, MAX_ROW_CHARS, TOO_LONG, InputFile
-from rowferry.connectors.read_grid import SAMPLE_ROWS, Batch, Cells, count_named, filled, find_header, grid_pages
+from rowferry.connectors.read_grid import Batch, grid_pages
+from rowferry.connectors.read_header import SAMPLE_ROWS, Cells, count_named, filled, find_header
 from rowferry.core.errors import InputError, JobError
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page
 
@@ -36,6 +38,10 @@ def read_csv(file: InputFile) -> Iterator[Page]:
     return grid_pages(parse(chain(head, pieces), file, layout.separator, layout.is_spaced), file)
 
 
+def _allow_long_cells() -> None:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+
+
 def _asked_separator(delimiter: str | None) -> str | None:
     separator = "\t" if delimiter in ("\\t", "tab") else delimiter
     if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
@@ -43,13 +49,20 @@ def _asked_separator(delimiter: str | None) -> str | None:
     return separator
 
 
+class _Fit(NamedTuple):
+    """Of two separators, the one with the greater fit is the likelier."""
+
+    columns_found: int = 0
+    has_several_columns: bool = False
+    most_rows_match_header: bool = False
+
+
 class _Layout(Struct):
     """How the start of the file looks when it is split at one separator."""
 
     separator: str
     header: Cells
-    fit: tuple[int, bool, bool]
-    """The job's columns found; whether there are several columns; whether most rows are as wide as the header."""
+    fit: _Fit
 
     @property
     def is_spaced(self) -> bool:
@@ -65,15 +78,15 @@ def _try_separator(start: str, separator: str, file: InputFile) -> _Layout:
     bare = [[cell.strip(' "') for cell in cells] for cells in sample]
     index = find_header(bare, file.named)
     if index is None:
-        return _Layout(separator, [], (0, False, False))
+        return _Layout(separator, [], _Fit())
     header = sample[index]
     alike = [len(cells) == len(header) for cells in sample[index + 1 :] if filled(cells)]
-    fit = (count_named(bare[index], file.named), len(header) > 1, 2 * sum(alike) >= len(alike))
+    fit = _Fit(count_named(bare[index], file.named), len(header) > 1, 2 * sum(alike) >= len(alike))
     return _Layout(separator, header, fit)
 
 
 def _choose_layout(start: str, asked: str | None, file: InputFile) -> _Layout:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    _allow_long_cells()
     usual = asked or ("\t" if file.format == "tsv" else ",")
     layouts = [_try_separator(start, separator, file) for separator in dict.fromkeys(usual + _SEPARATORS)]
     # The job's delimiter is that of its own input, which an export of that input need not share.
@@ -84,25 +97,30 @@ def _choose_layout(start: str, asked: str | None, file: InputFile) -> _Layout:
     if asked:
         return layouts[0]
     best_fit = max(layout.fit for layout in layouts)
+    if not best_fit.has_several_columns:
+        return layouts[0]
     best = [layout for layout in layouts if layout.fit == best_fit]
-    if len(best) > 1 and best_fit[1] and not (file.format == "tsv" and best[0].separator == "\t"):
+    if len(best) > 1 and not (file.format == "tsv" and best[0].separator == "\t"):
         choices = " or ".join(repr(layout.separator) for layout in best)
         raise InputError(f"{file.origin}: the separator could be {choices}. Set `input.delimiter` to the right one.")
-    return best[0] if best_fit[1] else layouts[0]
+    return best[0]
 
 
 def parse(pieces: Iterable[str], file: InputFile, separator: str, is_spaced: bool = False) -> Iterator[Batch]:
     """The cells of each record, about a page at a time."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    _allow_long_cells()
     batch: list[Cells] = []
     lines: list[int] = []
     line, page_chars = 1, 0
 
     def feed() -> Iterator[StringIO]:
+        """Stops a row that has no end, or millions of cells, before the csv module has built it."""
         nonlocal page_chars
         row_line, row_chars = 0, 0
         for piece in pieces:
-            row_line, row_chars = line, row_chars * (row_line == line) + len(piece)
+            if row_line != line:
+                row_line, row_chars = line, 0
+            row_chars += len(piece)
             if row_chars > MAX_ROW_CHARS + PAGE_BYTES:
                 raise csv.Error("limit")
             if len(piece) > PAGE_BYTES and '"' not in piece and piece.count(separator) > PAGE_BYTES:

@@ -1,23 +1,19 @@
 """Reads one sheet of an Excel workbook."""
 
-import re
 import zlib
 from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 from rowferry.connectors.export_cells import is_export
 from rowferry.connectors.input_file import InputFile
 from rowferry.connectors.plain_values import plain
-from rowferry.connectors.read_grid import SAMPLE_ROWS, Batch, Cells, count_named, find_header, grid_pages
+from rowferry.connectors.read_grid import Batch, grid_pages
+from rowferry.connectors.read_header import SAMPLE_ROWS, Cells, count_named, find_header
 from rowferry.core.errors import InputError, nearest
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page
 
 if TYPE_CHECKING:
     from python_calamine import CalamineSheet, CalamineWorkbook
-
-MAX_UNPACKED_BYTES = 2_000_000_000
-MAX_SHEET_CELLS = 100_000_000
-_CELL_WITH_CONTENT = re.compile(rb'<(?:\w+:)?c r="([A-Z]{1,3})(\d{1,9})"[^>/]*>')
 
 
 class _ErrorCell(str):
@@ -29,9 +25,11 @@ def read_excel(file: InputFile) -> Iterator[Page]:
 
     import python_calamine as calamine
 
+    from rowferry.connectors.read_excel_size import check_size
+
     try:
         with file.seekable() as stream:
-            _check_size(stream, file.origin)
+            check_size(stream, file.origin)
             stream.seek(0)
             with calamine.CalamineWorkbook.from_filelike(stream) as workbook:
                 sheet = _choose_sheet(workbook, file)
@@ -42,44 +40,8 @@ def read_excel(file: InputFile) -> Iterator[Page]:
             f"{file.origin} is damaged, or is not an Excel workbook ({error}). Save it again as .xlsx, "
             "or set `input.format` to what it is."
         ) from None
-    if sheet is not None:
-        failed_lines: set[int] = set()
-        for page in grid_pages(_batches(sheet, failed_lines), file):
-            if failed_lines:
-                _report_error_cells(page, file)
-            yield page
-
-
-def _check_size(stream: IO[bytes], origin: str) -> None:
-    """A sheet is loaded whole, as a rectangle, so one far-off cell could take all the memory there is."""
-    import zipfile
-
-    if not zipfile.is_zipfile(stream):
-        return
-    with zipfile.ZipFile(stream) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise InputError(f"{origin} unpacks to more than {MAX_UNPACKED_BYTES:,} bytes. Save the sheet as CSV.")
-        for name in archive.namelist():
-            if "worksheets/" in name and name.endswith(".xml"):
-                with archive.open(name) as member:
-                    letters, height = _extent(member)
-                width = sum((letter - 64) * 26**place for place, letter in enumerate(reversed(letters)))
-                if width * height > MAX_SHEET_CELLS:
-                    raise InputError(
-                        f"{origin}: a sheet reaches to column {letters.decode()} and row {height}, which is more than "
-                        f"{MAX_SHEET_CELLS:,} cells. Delete stray cells outside the table, or save it as CSV."
-                    )
-
-
-def _extent(xml: IO[bytes]) -> tuple[bytes, int]:
-    """The last column and the last row that hold something."""
-    columns, height, tail = {b"A"}, 0, b""
-    while chunk := xml.read(1 << 20):
-        if cells := _CELL_WITH_CONTENT.findall(tail + chunk):
-            columns.update(dict(cells))
-            height = max(height, int(cells[-1][1]))
-        tail = chunk[-200:]
-    return max(columns, key=lambda letters: (len(letters), letters)), height
+    if sheet is not None and sheet.start is not None:
+        yield from _Sheet(sheet).pages(file)
 
 
 def _choose_sheet(workbook: "CalamineWorkbook", file: InputFile) -> "CalamineSheet | None":
@@ -117,29 +79,46 @@ def _header(sheet: "CalamineSheet", file: InputFile) -> Cells:
     return [] if index is None else sample[index]
 
 
-def _batches(sheet: "CalamineSheet", failed_lines: set[int]) -> Iterator[Batch]:
-    from python_calamine import CellError
+class _Sheet:
+    """Turns a loaded sheet's cells into plain values."""
 
-    def convert(cell: Any) -> Any:
+    def __init__(self, sheet: "CalamineSheet") -> None:
+        from python_calamine import CellError
+
+        self._rows: Iterator[Cells] = sheet.iter_rows(preserve_errors=True)
+        self._error_type = CellError
+        self._has_errors = False
+
+    def pages(self, file: InputFile) -> Iterator[Page]:
+        for page in grid_pages(self._batches(), file):
+            if self._has_errors:
+                _report_error_cells(page, file)
+            yield page
+
+    def _batches(self) -> Iterator[Batch]:
+        batch: list[Cells] = []
+        line = size = 0
+        for line, cells in enumerate(self._rows, 1):
+            size += len(cells)
+            for column, cell in enumerate(cells):
+                if type(cell) is str:
+                    size += len(cell)
+                else:
+                    cells[column] = self._value(cell)
+            batch.append(cells)
+            if len(batch) == PAGE_ROWS or (size > PAGE_BYTES and line > SAMPLE_ROWS):
+                yield batch, range(line + 1 - len(batch), line + 1)
+                batch, size = [], 0
+        yield batch, range(line + 1 - len(batch), line + 1)
+
+    def _value(self, cell: Any) -> Any:
         if type(cell) is float and cell.is_integer() and abs(cell) < 1e21:
-            return int(plain(cell))
-        if type(cell) is CellError:
-            failed_lines.add(line)
+            # Past 2**53, int() would give the float's own digits instead of those that were typed.
+            return int(cell if abs(cell) < 2**53 else plain(cell))
+        if type(cell) is self._error_type:
+            self._has_errors = True
             return _ErrorCell(cell.value)
         return plain(cell)
-
-    batch: list[Cells] = []
-    line = size = 0
-    if sheet.start is None:
-        return
-    rows: Iterator[Cells] = sheet.iter_rows(preserve_errors=True)
-    for line, cells in enumerate(rows, 1):
-        batch.append([cell if type(cell) is str else convert(cell) for cell in cells])
-        size += sum([len(cell) for cell in cells if type(cell) is str]) + len(cells)
-        if len(batch) == PAGE_ROWS or (size > PAGE_BYTES and line > SAMPLE_ROWS):
-            yield batch, range(line + 1 - len(batch), line + 1)
-            batch, size = [], 0
-    yield batch, range(line + 1 - len(batch), line + 1)
 
 
 def _report_error_cells(page: Page, file: InputFile) -> None:

@@ -1,17 +1,19 @@
 """Reads Parquet, a few rows at a time."""
 
+import os
 from collections.abc import Iterator, Sequence
-from itertools import repeat
 from typing import Any
 
 from rowferry.connectors.input_file import InputFile
-from rowferry.connectors.plain_values import plain_column
-from rowferry.connectors.read_grid import spell_columns
+from rowferry.connectors.plain_values import plain_column, row_maker
+from rowferry.connectors.read_header import spell_columns
 from rowferry.core.errors import InputError, missing_extra
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page
 
 
 def import_pyarrow() -> Any:
+    # Arrow's own allocator keeps 40 MB more, and is no faster here. Only this setting reaches all of Arrow.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
         import pyarrow
         import pyarrow.parquet
@@ -27,10 +29,11 @@ def read_parquet(file: InputFile) -> Iterator[Page]:
             parquet = arrow.parquet.ParquetFile(stream, buffer_size=PAGE_BYTES, pre_buffer=False)
             written = parquet.schema_arrow.names
             names = spell_columns(written, file, file.origin) if written else []
+            make_rows = row_maker({name: place for place, name in enumerate(names)})
             first = 1
             for batch in parquet.iter_batches(_rows_per_page(parquet.metadata), use_threads=False):
                 columns = [_values(column, arrow) for column in batch.columns]
-                if rows := list(map(dict, map(zip, repeat(names), zip(*columns, strict=True)))):
+                if rows := make_rows(zip(*columns, strict=True)):
                     yield Page(rows=rows, columns=names, lines=range(first, first + len(rows)))
                     first += len(rows)
         except (arrow.ArrowException, OSError, ValueError, OverflowError, KeyError) as error:

@@ -67,11 +67,14 @@ def on_conflict(columns: Iterable[Column], key: Column | None) -> str:
         return ""
     names = [quote(column.name) for column in columns if column.name != key.name]
     updates = ", ".join(f"{name} = excluded.{name}" for name in names)
-    return f" ON CONFLICT ({quote(key.name)}) DO {f'UPDATE SET {updates}' if updates else 'NOTHING'}"
+    action = f"UPDATE SET {updates}" if updates else "NOTHING"
+    return f" ON CONFLICT ({quote(key.name)}) DO {action}"
 
 
 def fits_float(number: Decimal) -> bool:
-    return Decimal(repr(float(number))) == number
+    text = str(number)
+    is_short = len(text) <= 15 and abs(number.adjusted()) < 300  # A float keeps any 15 digits.
+    return is_short or Decimal(repr(float(text))) == number
 
 
 def refuse_losses(column: Column, values: list[Any], fits: Callable[[Decimal], bool]) -> None:

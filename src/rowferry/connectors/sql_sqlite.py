@@ -94,9 +94,10 @@ class Sqlite:
 
 def _prepare(column: Column, values: list[Any], is_key: bool) -> list[Any]:
     """Follows SQLite's rules for what a declared type does to a value."""
-    declared, kind = column.type.upper(), kind_of(values)
+    declared = column.type.upper()
     if "INT" not in declared and re.search("CHAR|CLOB|TEXT", declared):
         return texts(values)
+    kind = kind_of(values)
     if "INT" not in declared and re.search("REAL|FLOA|DOUB", declared):
         refuse_losses(column, values, fits_float)
     elif declared not in ("", "BLOB", "ANY") and kind != "integer":
@@ -113,6 +114,8 @@ def _is_int64(number: Decimal) -> bool:
 
 def _storable(value: Any) -> Any:
     """A number that SQLite cannot hold exactly is stored as its text."""
-    if value is None or isinstance(value, str | float) or (isinstance(value, int) and value in INT64):
-        return value
-    return float(value) if isinstance(value, Decimal) and fits_float(value) else to_text(value)
+    if isinstance(value, Decimal):
+        return float(value) if fits_float(value) else str(value)
+    if isinstance(value, int):
+        return value if value in INT64 else str(value)
+    return value if value is None or isinstance(value, float) else to_text(value)

@@ -7,14 +7,14 @@ from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
-from rowferry.connectors.plain_values import plain_column, rows_per_page
+from rowferry.connectors.plain_values import plain_column, row_maker, rows_per_page
 from rowferry.connectors.sql_dialect import Column, Database, Unfit, quote
 from rowferry.connectors.sql_postgres import Postgres
 from rowferry.connectors.sql_sqlite import Sqlite
-from rowferry.connectors.write_grid import column_of, field_names, kind_of
+from rowferry.connectors.write_grid import column_of, field_names, kind_of, texts
 from rowferry.core.errors import Halt, JobError, ReadError, StaleOwner
 from rowferry.core.reading import Page
-from rowferry.core.values import Record, to_text
+from rowferry.core.values import Record
 
 _BOOKKEEPING = {
     "_rowferry_loads": "table_name TEXT, load_id TEXT, position BIGINT NOT NULL, PRIMARY KEY (table_name, load_id)",
@@ -42,10 +42,11 @@ def read_query(url: str, base: Path, query: str, state: Any) -> Iterator[Page]:
             raise ReadError(f"The query on {database.label} returns no columns. It must be a SELECT.")
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ReadError(f"The query returns two columns called '{repeated[0]}'. Rename one with AS.")
+        make_rows = row_maker({name: place for place, name in enumerate(names)})
         size = 8
         while fetched := cursor.fetchmany(size):
             columns = map(plain_column, zip(*fetched, strict=True))
-            rows = [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]
+            rows = make_rows(zip(*columns, strict=True))
             size = min(rows_per_page(rows), size * 16)
             yield Page(rows=rows, columns=names)
     except database.errors as error:
@@ -128,23 +129,19 @@ class Table:
         columns = self._columns_for(rows)
         if not columns:
             raise Unfit("the rows have no fields. Check `input.records` and `output.columns`.")
+        values = {field: column_of(rows, field) for field in columns}
         for field, column in columns.items():
             if column.is_ours:
-                columns[field] = self._db.widen(self._name, column, column_of(rows, field))
+                columns[field] = self._db.widen(self._name, column, values[field])
         key = None if self._key is None else columns[self._key]
         if key and not self._db.is_unique(self._name, key.name):
             self._make_unique(key)
-        # A row says nothing about a column of the user's for which it has no field, so such rows go separately.
-        theirs = {field for field, column in columns.items() if not column.is_ours}
-        for absent, run in groupby(rows, theirs.difference) if theirs else [(theirs, iter(rows))]:
-            self._insert(list(run), {field: columns[field] for field in columns if field not in absent}, key)
-
-    def _insert(self, rows: list[Record], columns: dict[str, Column], key: Column | None) -> None:
-        if columns:
-            self._db.insert(self._name, {column: column_of(rows, field) for field, column in columns.items()}, key)
-        else:
-            for _ in rows:
-                self._db.run(f"INSERT INTO {quote(self._name)} DEFAULT VALUES")
+        for run, absent in _runs(rows, {field for field, column in columns.items() if not column.is_ours}):
+            if present := {column: values[field][run] for field, column in columns.items() if field not in absent}:
+                self._db.insert(self._name, present, key)
+            else:
+                for _ in rows[run]:
+                    self._db.run(f"INSERT INTO {quote(self._name)} DEFAULT VALUES")
 
     def _make_unique(self, key: Column) -> None:
         table, column = quote(self._name), quote(key.name)
@@ -195,11 +192,23 @@ class Table:
         return f"{name.encode()[: limit - 9].decode(errors='ignore')}_{_digest(name)}"
 
 
+def _runs(rows: list[Record], theirs: set[str]) -> Iterator[tuple[slice, set[str]]]:
+    """Stretches of rows that lack the same fields of the user's columns, which they must leave as they are."""
+    if not theirs:
+        yield slice(None), set()
+        return
+    start = 0
+    for absent, run in groupby(rows, theirs.difference):
+        stop = start + len(list(run))
+        yield slice(start, stop), absent
+        start = stop
+
+
 def _last_of_each_key(rows: list[Record], key: str) -> list[Record]:
     keys = column_of(rows, key)
     if None in keys:
         raise Unfit(f"a row has no value for the key column '{key}'. Check `input.key`.")
-    return list(dict(zip(map(to_text, keys), rows, strict=True)).values())
+    return list(dict(zip(texts(keys), rows, strict=True)).values())
 
 
 def _digest(text: str) -> str:

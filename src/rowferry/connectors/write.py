@@ -1,8 +1,6 @@
 """Writes rows, which arrive as JSON lines, to a file or to standard output."""
 
-import csv
 import gzip
-import io
 import os
 import shutil
 import sys
@@ -10,17 +8,15 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 from rowferry.connectors.input_file import FORMATS, InputFile, format_of
-from rowferry.connectors.read_csv import parse
 from rowferry.connectors.read_parquet import import_pyarrow
+from rowferry.connectors.write_csv import write_csv
 from rowferry.connectors.write_excel import write_excel
-from rowferry.connectors.write_grid import Blocks, Grid, text_cells
+from rowferry.connectors.write_grid import Blocks, ExportGrid, Grid
 from rowferry.connectors.write_parquet import write_parquet
 from rowferry.core.errors import Halt, InputError, JobError
-
-_SEPARATORS = {"csv": ",", "tsv": "\t"}
 
 
 def check_target(target: Path, *, append: bool) -> None:
@@ -90,14 +86,14 @@ def _write(
         out.writelines(blocks())
     elif format == "json":
         _write_array(out, blocks())
-    elif format == "xlsx":
-        write_excel(out, Grid(blocks, columns, for_people=for_people))
     elif format == "parquet":
-        write_parquet(out, Grid(blocks, columns, for_people=for_people))
+        write_parquet(out, blocks, columns, for_people=for_people)
     else:
-        # Without the mark, Excel takes UTF-8 for the local code page.
-        out.write(b"\xef\xbb\xbf" if for_people else b"")
-        _write_csv(out, Grid(blocks, columns, for_people=for_people, is_csv=True), _SEPARATORS[format], old)
+        grid = ExportGrid(blocks, columns, is_csv=format != "xlsx") if for_people else Grid(blocks, columns)
+        if format == "xlsx":
+            write_excel(out, grid)
+        else:
+            write_csv(out, grid, format, old)
 
 
 def _old_lines(old: InputFile) -> Iterator[bytes]:
@@ -115,33 +111,3 @@ def _write_array(out: IO[bytes], blocks: Iterable[bytes]) -> None:
         out.write(before + block.rstrip(b"\n").replace(b"\n", b",\n"))
         before = b",\n"
     out.write(b"\n]\n")
-
-
-def _write_csv(out: IO[bytes], grid: Grid, separator: str, old: InputFile | None) -> None:
-    text = io.TextIOWrapper(cast(Any, out), encoding="utf-8", newline="")
-    try:
-        writer = csv.writer(text, delimiter=separator)
-        old_rows = _old_rows(old, separator, grid) if old else iter(())
-        old_header = next(old_rows, [])
-        names = old_header + [name for name in grid.names if name not in old_header]
-        if names:
-            writer.writerow(grid.header(names))
-            writer.writerows(cells + [""] * (len(names) - len(cells)) for cells in old_rows)
-            for columns in grid.columns(names):
-                writer.writerows(zip(*map(text_cells, columns), strict=True))
-    finally:
-        text.detach()
-
-
-def _old_rows(old: InputFile, separator: str, grid: Grid) -> Iterator[list[str]]:
-    """The header and rows already in the file, checked so that new cells land under the right names."""
-    width = 0
-    for batch, lines in parse(old.whole_lines(), old, separator):
-        for cells, line in zip(batch, lines, strict=True):
-            if not width and len(cells) == 1 and cells[0] not in grid.names and set(cells[0]) & set(",;\t"):
-                raise old.error(line, f"the columns are not separated by {separator!r}.")
-            width = width or len(cells)
-            if len(cells) > width:
-                raise old.error(line, f"the row has {len(cells)} cells, but the header has {width}.")
-            if cells:
-                yield cells

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
-from itertools import chain, repeat
+from functools import reduce
+from itertools import repeat
+from operator import ior
 from typing import Any
 
 from rowferry.connectors.export_cells import TYPES_COLUMN, describe_types, guard
@@ -14,12 +16,11 @@ Blocks = Callable[[], Iterable[bytes]]
 
 INT64 = range(-(2**63), 2**63)
 _KINDS = {bool: "boolean", int: "integer", Decimal: "decimal", Spelled: "decimal", dict: "json", list: "json"}
-_PRINT_AS_THEY_ARE = frozenset({str, int, Decimal, Spelled, type(None)})
 
 
 def field_names(rows: list[Record]) -> list[str]:
     """Every field, in the order in which they first appear."""
-    return list(dict.fromkeys(chain.from_iterable(rows)))
+    return list(reduce(ior, rows, {}))
 
 
 def column_of(rows: list[Record], name: str) -> list[Any]:
@@ -31,8 +32,10 @@ def kind_of(values: list[Any]) -> str:
     kind = "empty"
     for type_ in set(map(type, values)) - {type(None)}:
         kind = wider(kind, _KINDS.get(type_, "text"))
-    if kind == "integer" and (numbers := list(filter(None, values))):
-        return kind if min(numbers) in INT64 and max(numbers) in INT64 else "decimal"
+    if kind == "integer":
+        numbers = [0, *filter(None, values)]
+        if min(numbers) not in INT64 or max(numbers) not in INT64:
+            return "decimal"
     return kind
 
 
@@ -50,30 +53,42 @@ def texts(values: list[Any]) -> list[Any]:
     return [None if value is None else to_text(value) for value in values]
 
 
-def text_cells(values: list[Any]) -> list[Any]:
-    """Values that the csv module prints as `to_text` would."""
-    return values if _PRINT_AS_THEY_ARE.issuperset(map(type, values)) else texts(values)
-
-
 class Grid:
     """All the rows of an output. A first pass finds their fields, so that none that appears late is dropped."""
 
-    def __init__(self, blocks: Blocks, first: Sequence[str], *, for_people: bool, is_csv: bool = False) -> None:
-        self._blocks, self._for_people, self._is_csv = blocks, for_people, is_csv
+    def __init__(
+        self, blocks: Blocks, first: Sequence[str], observe: Callable[[str, list[Any]], None] | None = None
+    ) -> None:
+        """`observe` is shown the values of each field, a block at a time, during that pass."""
+        self._blocks = blocks
         self.row_count = 0
         names = dict.fromkeys(first)
         for rows in self._rows():
             self.row_count += len(rows)
-            names.update(dict.fromkeys(chain.from_iterable(rows)))
+            for name in field_names(rows):
+                names.setdefault(name)
+                if observe:
+                    observe(name, column_of(rows, name))
         self.names = list(names)
-        self._never_text: set[str] = set()
-        if for_people:
-            self._plan_export(first)
 
     def _rows(self) -> Iterator[list[Record]]:
         return filter(None, map(from_json_lines, self._blocks()))
 
-    def _plan_export(self, first: Sequence[str]) -> None:
+    def header(self, names: list[str]) -> list[str]:
+        return names
+
+    def columns(self, names: list[str]) -> Iterator[list[list[Any]]]:
+        """For each block, the values of each of these fields."""
+        for rows in self._rows():
+            yield [column_of(rows, name) for name in names]
+
+
+class ExportGrid(Grid):
+    """The rows as text for a person to edit, with what it takes to read them back as they were."""
+
+    def __init__(self, blocks: Blocks, first: Sequence[str], *, is_csv: bool = False) -> None:
+        super().__init__(blocks, first)
+        self._is_csv = is_csv
         self.names.sort(key=lambda name: name in EXPORT_COLUMNS and name not in first)
         types: dict[str, set[type]] = {name: set() for name in self.names if name not in EXPORT_COLUMNS}
         for rows in self._rows():
@@ -84,15 +99,11 @@ class Grid:
             self.names.append(TYPES_COLUMN)
 
     def header(self, names: list[str]) -> list[str]:
-        return [guard(name, is_csv=self._is_csv) for name in names] if self._for_people else names
+        return [guard(name, is_csv=self._is_csv) for name in names]
 
     def columns(self, names: list[str]) -> Iterator[list[list[Any]]]:
-        """For each block, the values of each of these fields."""
         fields = [name for name in names if name != TYPES_COLUMN]
         for rows in self._rows():
-            if not self._for_people:
-                yield [column_of(rows, name) for name in names]
-                continue
             for row in rows:
                 row[TYPES_COLUMN] = describe_types(row, fields, self._never_text)
             yield [[guard(to_text(row.get(name)), is_csv=self._is_csv) for row in rows] for name in names]

@@ -1,12 +1,14 @@
 """Writes Parquet, giving each column the narrowest type that loses nothing."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import IO, Any
 
 from rowferry.connectors.read_parquet import import_pyarrow
-from rowferry.connectors.write_grid import Grid, kind_of, texts, wider
+from rowferry.connectors.write_grid import Blocks, ExportGrid, Grid, kind_of, texts, wider
 
-_GROUP_BYTES = 16 << 20
+_GROUP_BYTES = 8 << 20
 _MAX_DIGITS = 38
 
 
@@ -34,13 +36,21 @@ class _Column:
         return {"boolean": arrow.bool_(), "integer": arrow.int64()}.get(self.kind, arrow.string())
 
 
-def write_parquet(out: IO[bytes], grid: Grid) -> None:
+def write_parquet(out: IO[bytes], blocks: Blocks, first: Sequence[str], *, for_people: bool) -> None:
     arrow = import_pyarrow()
-    schema = arrow.schema(zip(grid.header(grid.names), _types(grid, arrow), strict=True))
+    needs: defaultdict[str, _Column] = defaultdict(_Column)
+    # An export is all text, which is the type of a column that was never observed.
+    grid = (
+        ExportGrid(blocks, first)
+        if for_people
+        else Grid(blocks, first, lambda name, values: needs[name].observe(values))
+    )
+    types = [needs[name].arrow_type(arrow) for name in grid.names]
+    schema = arrow.schema(zip(grid.header(grid.names), types, strict=True))
     with arrow.parquet.ParquetWriter(out, schema) as writer:
         group, size = [], 0
         for columns in grid.columns(grid.names):
-            arrays = [_array(values, type_, arrow) for values, type_ in zip(columns, schema.types, strict=True)]
+            arrays = [_array(values, type_, arrow) for values, type_ in zip(columns, types, strict=True)]
             group.append(arrow.record_batch(arrays, schema=schema))
             size += group[-1].nbytes
             if size > _GROUP_BYTES:
@@ -48,14 +58,6 @@ def write_parquet(out: IO[bytes], grid: Grid) -> None:
                 group, size = [], 0
         if group:
             writer.write_table(arrow.Table.from_batches(group))
-
-
-def _types(grid: Grid, arrow: Any) -> list[Any]:
-    needs = [_Column() for _ in grid.names]
-    for columns in grid.columns(grid.names):
-        for need, values in zip(needs, columns, strict=True):
-            need.observe(values)
-    return [need.arrow_type(arrow) for need in needs]
 
 
 def _array(values: list[Any], type_: Any, arrow: Any) -> Any:
