@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import sys
+import zipfile
 from decimal import Decimal
 from pathlib import Path
 
@@ -274,6 +275,72 @@ def test_a_far_off_cell_is_refused_before_the_sheet_is_loaded(tmp_path):
         sheet.write("XFD1048576", "x")
     with pytest.raises(InputError, match="column XFD and row 1048576"):
         rows(path)
+
+
+def test_the_limit_on_cells_covers_all_sheets(tmp_path):
+    with xlsxwriter.Workbook(path := tmp_path / "a.xlsx") as book:
+        for sheet in (book.add_worksheet(), book.add_worksheet()):
+            sheet.write("A1", "id")
+            sheet.write("O1000000", "x")
+    with pytest.raises(InputError, match="past 20,000,000 cells"):
+        rows(path)
+
+
+def test_a_far_off_cell_is_found_whatever_the_order_of_its_attributes(tmp_path):
+    with xlsxwriter.Workbook(plain := tmp_path / "a.xlsx") as book:
+        book.add_worksheet().write("XFD1048576", "x")
+    with zipfile.ZipFile(plain) as old, zipfile.ZipFile(path := tmp_path / "b.xlsx", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b'r="XFD1048576" t="s"', b't="s" r="XFD1048576"'))
+    with pytest.raises(InputError, match="column XFD and row 1048576"):
+        rows(path)
+
+
+def test_a_long_text_counts_for_each_cell_that_holds_it(tmp_path):
+    long, short = [["x" * 32_000]], [["y"]]
+    assert len(rows(workbook(tmp_path / "a.xlsx", Data=[["v"], *long, *short * 20_000]))) == 20_001
+    with pytest.raises(InputError, match="unpacks to more than"):
+        rows(workbook(tmp_path / "b.xlsx", Data=[["v"], *long * 20_000]))
+
+
+def parquet(path, names, *columns):
+    pyarrow.parquet.write_table(pyarrow.table(list(columns), names=names), path)
+    return path
+
+
+SINGLE = pyarrow.float32()
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [
+        ([0.1, None], pyarrow.list_(SINGLE)),
+        ([0.1], pyarrow.list_(SINGLE, 1)),
+        ({"xs": [0.1], "float": "007"}, pyarrow.struct({"xs": pyarrow.large_list(SINGLE), "float": pyarrow.string()})),
+        ({"k": 0.1}, pyarrow.map_(pyarrow.string(), SINGLE)),
+    ],
+)
+def test_a_nested_float32_gains_no_digits(tmp_path, value, kind):
+    path = parquet(tmp_path / "a.parquet", ["v"], pyarrow.array([value, None], kind))
+    assert to_json(rows(path)) == to_json([{"v": value}, {"v": None}])
+
+
+@pytest.mark.parametrize(
+    ("zone", "time"), [("UTC", "00:00:01.000000001+00:00"), ("+01:00", "01:00:01.000000001+01:00")]
+)
+def test_nanoseconds_have_their_zone_spelled_as_other_times_do(tmp_path, zone, time):
+    path = parquet(tmp_path / "a.parquet", ["at"], pyarrow.array([1_000_000_001], pyarrow.timestamp("ns", zone)))
+    assert rows(path) == [{"at": f"1970-01-01T{time}"}]
+
+
+def test_parquet_columns_with_no_name_do_not_overwrite_each_other(tmp_path):
+    with pytest.raises(InputError, match="several columns with no name"):
+        rows(parquet(tmp_path / "a.parquet", ["", " "], [1], [2]))
+
+
+def test_a_long_text_that_parquet_stores_once_makes_short_pages(tmp_path):
+    sizes = [len(page.rows) for page in pages(parquet(tmp_path / "a.parquet", ["v"], ["x" * 200_000] * 100))]
+    assert sum(sizes) == 100 and max(sizes) <= 10
 
 
 def test_parquet_values(tmp_path, save):
