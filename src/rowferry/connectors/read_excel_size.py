@@ -15,10 +15,10 @@ from rowferry.core.errors import InputError
 
 MAX_UNPACKED_BYTES = 500_000_000
 MAX_CELLS = 20_000_000
-_COLUMN = re.compile(rb""" r=["']([A-Z]{1,3})\d[^>]*+(?<!/)>""")
-_LAST_ROW = re.compile(rb""".* r=["'][A-Z]{1,3}(\d{1,9})[^>]*+(?<!/)>""", re.DOTALL)
+_COLUMN = re.compile(rb""" r=["']([A-Z]{1,3})\d[^<>]{0,200}+(?<!/)>""")
+_LAST_ROW = re.compile(rb""".* r=["'][A-Z]{1,3}(\d{1,9})[^<>]{0,200}+(?<!/)>""", re.DOTALL)
 _SHARED_TEXT = re.compile(rb"<(?:\w+:)?si\b")
-_SHARED_TEXT_USE = re.compile(rb""" t=["']s["'][^>]*+>\s*<(?:\w+:)?v>(\d{1,9})<""")
+_SHARED_TEXT_USE = re.compile(rb""" t=["']s["'][^<>]{0,200}+>\s*<(?:\w+:)?v>(\d{1,9})<""")
 
 
 def check_size(stream: IO[bytes], origin: str) -> None:
