@@ -1,6 +1,7 @@
 """The parts of Airbyte's messages that we read. The protocol allows any other field."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -8,6 +9,7 @@ from msgspec import Struct, field
 
 from rowferry.core.errors import ReadError
 from rowferry.core.values import exact_number
+from rowferry.http.reply import MAX_DEPTH, TOO_DEEP, is_too_deep
 
 
 class Record(Struct, gc=False):
@@ -106,23 +108,30 @@ class Message(Struct, gc=False):
 
 _decoder = msgspec.json.Decoder(Message, float_hook=exact_number)
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_MESSAGE_DEPTH = MAX_DEPTH + 2  # a row stands two levels down in its message
 _MATTERS = re.compile(rb'"type"\s*:\s*"(RECORD|STATE|CATALOG|CONTROL|TRACE)"')
 
 
 def decode(lines: bytes) -> list[Message]:
-    try:
-        return _decoder.decode_lines(lines)
-    except _UNREADABLE:
-        return [_decode_line(line) for line in lines.split(b"\n") if line.strip()]
+    with suppress(*_UNREADABLE):
+        messages = _decoder.decode_lines(lines)
+        if not is_too_deep(lines, _MESSAGE_DEPTH):
+            return messages
+    return [_decode_line(line) for line in lines.split(b"\n") if line.strip()]
 
 
 def _decode_line(line: bytes) -> Message:
     """A line that is no message is a log line, unless passing over it could lose a row."""
+    why = f"it is {TOO_DEEP}"
     try:
-        return _decoder.decode(line)
+        message = _decoder.decode(line)
+        if not is_too_deep(line, _MESSAGE_DEPTH):
+            return message
+    except RecursionError:
+        pass
     except _UNREADABLE as error:
-        if found := _MATTERS.search(line):
-            raise ReadError(
-                f"the connector wrote a {found[1].decode()} that cannot be read ({error}). Try another version of it."
-            ) from None
-        return Message("LOG", log=Log(message=line.decode(errors="replace")))
+        why = str(error)
+    if found := _MATTERS.search(line):
+        kind = found[1].decode()
+        raise ReadError(f"the connector wrote a {kind} that cannot be read ({why}). Try another version of it.")
+    return Message("LOG", log=Log(message=line.decode(errors="replace")))

@@ -18,6 +18,7 @@ from rowferry.core.values import OMIT, Missing, Record, to_json, to_text
 from rowferry.core.wire import Reply, Request, origin_of
 from rowferry.http.caller import Caller
 from rowferry.http.judge import Refusal
+from rowferry.http.reply import Unreadable
 from rowferry.job.expression import Names
 from rowferry.job.inputs import LevelPlan
 from rowferry.job.url import BASE
@@ -143,6 +144,8 @@ class ApiSource:
         if names["status"] == 204:
             names["records"] = []
             return None
+        if isinstance(body, Unreadable):
+            return body.why
         try:
             records = self._level.records(names)
         except RowError as error:

@@ -6,9 +6,18 @@ from typing import Any
 
 import msgspec
 
+from rowferry.core.errors import RowError
 from rowferry.core.values import from_json
 from rowferry.core.wire import Reply
 
+MAX_DEPTH = 200
+"""Far enough under Python's recursion limit that what was decoded can be encoded again, wherever that happens."""
+MAX_VALUES = 5_000_000
+"""Decoded, a small value takes thirty times its bytes."""
+TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+
+_AS_SQUARE = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _LINK = re.compile(r"<([^>]*)>((?:[^<\"]|\"[^\"]*\")*)")
 _RELATION = re.compile(r";\s*rel\s*=\s*(?:\"([^\"]*)\"|([^\s;,]+))", re.I)
 
@@ -22,6 +31,36 @@ class HeaderNames(dict[str, str]):
         raise KeyError(name)
 
 
+class Unreadable(str):
+    """The text of a JSON reply that is past a limit. Asking for a part is an error: it may be there, unseen."""
+
+    why: str
+
+    def __getitem__(self, key: Any) -> str:
+        if isinstance(key, slice):
+            return super().__getitem__(key)
+        raise RowError(self.why)
+
+
+def is_too_deep(json: bytes, limit: int = MAX_DEPTH) -> bool:
+    """For valid JSON, or lines of it. It works on the bytes, as a walk through the values is several times slower."""
+    if len(json) <= 2 * limit:
+        return False
+    if b"\\" in json:
+        json = json.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = json.translate(_AS_SQUARE, _NOT_STRUCTURE)
+    if marks.count(b"[") <= limit:
+        return False
+    brackets = marks.translate(None, b'"')
+    if 2 * marks.count(b'""') != len(marks) - len(brackets):  # some string holds a bracket
+        brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    levels = 0
+    while brackets and levels < limit:
+        brackets = brackets.replace(b"[]", b"")  # takes off the innermost level
+        levels += 1
+    return bool(brackets)
+
+
 def text_of(reply: Reply) -> str:
     import webencodings
 
@@ -32,13 +71,35 @@ def text_of(reply: Reply) -> str:
 def body_of(reply: Reply) -> Any:
     """Parsed JSON, else text."""
     try:
-        return from_json(reply.body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return _parse(reply.body)
+    except (msgspec.DecodeError, UnicodeDecodeError):
         text = text_of(reply)
     try:
-        return from_json(text) if "\ufffd" not in text else text
-    except (msgspec.DecodeError, RecursionError):
+        return _parse(text.encode()) if "\ufffd" not in text else text
+    except msgspec.DecodeError:
         return text
+
+
+def _parse(json: bytes) -> Any:
+    if len(json) > MAX_VALUES and json.lstrip().startswith((b"[", b"{")) and sum(map(json.count, b",[{")) > MAX_VALUES:
+        return _unreadable(json, f"holds over {MAX_VALUES:,} values. Ask for less at once.")
+    try:
+        value = from_json(json)
+        if not is_too_deep(json):
+            return value
+    except msgspec.DecodeError as error:
+        if "out of range" not in str(error):
+            raise
+        return _unreadable(json, "holds a number that is out of range. Ask the API to leave that field out.")
+    except RecursionError:
+        pass
+    return _unreadable(json, f"is {TOO_DEEP}. Ask the API to leave the deep field out.")
+
+
+def _unreadable(json: bytes, why: str) -> Unreadable:
+    text = Unreadable(json.decode(errors="replace"))
+    text.why = f"the reply {why}"
+    return text
 
 
 def links_of(header: str) -> dict[str, str]:

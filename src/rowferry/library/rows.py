@@ -1,20 +1,24 @@
 """Rows that come from the caller's own Python objects."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from itertools import islice
 from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
 from rowferry.connectors.sources import BlockingSource
 from rowferry.core.errors import InputError, ReadError
-from rowferry.core.reading import PAGE_ROWS, Page, Partition
+from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page, Partition
 from rowferry.core.values import Spelled, from_json
+from rowferry.http.reply import TOO_DEEP, is_too_deep
 from rowferry.runner.parts import Given
 
 PAGE_SIZE = PAGE_ROWS // 2
+MAX_ROW_BYTES = 64 << 20
+
+Frozen = bytes | str
+"""A row as JSON, or why it has none."""
 
 
 @runtime_checkable
@@ -44,29 +48,54 @@ def _simplify(value: Any) -> Any:
 _encode = msgspec.json.Encoder(decimal_format="number", enc_hook=_simplify).encode
 
 
-def page_of(items: list[Any]) -> Page:
+def page_of(items: list[Frozen]) -> Page:
     """The rows as JSON would carry them, so that they mean the same before and after the spool."""
     page = Page(rows=[])
     for index, item in enumerate(items):
         try:
-            row = from_json(item)
-        except (TypeError, msgspec.DecodeError):
-            row = None
+            row = from_json(item) if isinstance(item, bytes) else None
+        except msgspec.DecodeError:
+            row, item = None, "a number is out of range, or is not finite. Convert it to text."
         if not isinstance(row, dict):
             page.faults[index] = item if isinstance(item, str) else "a row must be a mapping of column names to values."
         page.rows.append(row if isinstance(row, dict) else {})
     return page
 
 
-def frozen(row: Any) -> bytes | str:
-    """The row as JSON, or why it has none. It is taken at once: a generator may reuse its dict."""
+def frozen(row: Any) -> Frozen:
+    """It is taken at once: a generator may reuse its dict."""
     try:
-        return _encode(row._asdict() if isinstance(row, tuple) and hasattr(row, "_asdict") else row)
-    except (TypeError, ValueError, RecursionError, OverflowError) as error:
+        json = _encode(row._asdict() if isinstance(row, tuple) and hasattr(row, "_asdict") else row)
+    except RecursionError:
+        return f"values are {TOO_DEEP}, or hold themselves. Flatten them."
+    except (TypeError, ValueError, OverflowError) as error:
         return f"{error}. Convert it to text or a number."
+    if len(json) > MAX_ROW_BYTES:
+        return f"the row is over {MAX_ROW_BYTES >> 20} MB as JSON. Leave its largest values out."
+    return f"values are {TOO_DEEP}. Flatten them." if is_too_deep(json) else json
 
 
-def frozen_rows(rows: Iterable[Any]) -> Iterator[bytes | str]:
+def take_page(items: Iterator[Frozen]) -> list[Frozen]:
+    some, size = [], 0
+    for item in items:
+        some.append(item)
+        size += len(item)
+        if len(some) == PAGE_SIZE or size > PAGE_BYTES:
+            break
+    return some
+
+
+async def take_page_async(rows: AsyncIterator[Any]) -> list[Frozen]:
+    some, size = [], 0
+    async for row in rows:
+        some.append(item := frozen(row))
+        size += len(item)
+        if len(some) == PAGE_SIZE or size > PAGE_BYTES:
+            break
+    return some
+
+
+def frozen_rows(rows: Iterable[Any]) -> Iterator[Frozen]:
     """Each row, frozen. A database cursor's tuples take the names of its columns."""
     names = [column[0] for column in getattr(rows, "description", None) or ()] if hasattr(rows, "fetchone") else []
     if len(set(names)) < len(names):
@@ -79,7 +108,7 @@ def frozen_rows(rows: Iterable[Any]) -> Iterator[bytes | str]:
 class PulledRows:
     """Asks for each page in the caller's own thread, to which a database cursor, say, may be bound."""
 
-    def __init__(self, next_rows: Callable[[], "Future[list[bytes | str]]"]) -> None:
+    def __init__(self, next_rows: Callable[[], "Future[list[Frozen]]"]) -> None:
         self._next_rows = next_rows
 
     async def pages(self, partition: Partition) -> AsyncGenerator[Page, None]:
@@ -97,17 +126,17 @@ class PulledRows:
 
 
 def from_source(source: Source) -> Given:
-    def pages(produce: Callable[[], Iterable[Any]], pack: Callable[[list[bytes | str]], Page]) -> Iterator[Page]:
+    def pages(produce: Callable[[], Iterable[Any]], pack: Callable[[list[Frozen]], Page]) -> Iterator[Page]:
         try:
             items = frozen_rows(produce())
-            while some := list(islice(items, PAGE_SIZE)):
+            while some := take_page(items):
                 yield pack(some)
         except Exception as error:
             raise ReadError(repr(error)) from error
 
-    def listed(items: list[bytes | str]) -> Page:
-        for problem in (item for item in items if isinstance(item, str)):
-            raise ValueError(problem)
+    def listed(items: list[Frozen]) -> Page:
+        if problems := [item for item in items if isinstance(item, str)]:
+            raise ValueError(problems[0])
         return Page(rows=[from_json(item) for item in items])
 
     return Given(

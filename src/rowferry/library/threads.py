@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from itertools import islice
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from rowferry.core.errors import JobError
 from rowferry.core.protocols import Stop
-from rowferry.library.rows import PAGE_SIZE, PulledRows, Source, from_source, frozen, frozen_rows
+from rowferry.library.rows import Frozen, PulledRows, Source, from_source, frozen_rows, take_page, take_page_async
 from rowferry.runner.loop import in_background, settle
 from rowferry.runner.parts import Given
 
@@ -35,9 +34,9 @@ class Blocking:
             raise JobError("These rows are asynchronous. Use `await rowferry.run_async(...)`.")
         items = frozen_rows(rows)
 
-        def next_rows() -> "Future[list[bytes | str]]":
-            future: Future[list[bytes | str]] = Future()
-            self._chores.put(lambda: settle(future, lambda: list(islice(items, PAGE_SIZE))))
+        def next_rows() -> "Future[list[Frozen]]":
+            future: Future[list[Frozen]] = Future()
+            self._chores.put(lambda: settle(future, lambda: take_page(items)))
             return future
 
         return Given(levels=[PulledRows(next_rows)])
@@ -66,15 +65,8 @@ class Awaiting:
         loop = asyncio.get_running_loop()
         items = aiter(rows) if isinstance(rows, AsyncIterable) else frozen_rows(rows)
 
-        async def take() -> list[bytes | str]:
-            if not isinstance(items, AsyncIterable):
-                return list(islice(items, PAGE_SIZE))
-            some = []
-            async for row in items:
-                some.append(frozen(row))
-                if len(some) == PAGE_SIZE:
-                    break
-            return some
+        async def take() -> list[Frozen]:
+            return await take_page_async(items) if isinstance(items, AsyncIterable) else take_page(items)
 
         return Given(levels=[PulledRows(lambda: asyncio.run_coroutine_threadsafe(take(), loop))])
 
