@@ -15,6 +15,7 @@ from rowferry.connectors.airbyte_protocol import Descriptor, State
 from rowferry.core.errors import Halt, JobError, RowferryError
 from rowferry.core.protocols import Stop
 from rowferry.core.values import from_json, to_text
+from rowferry.http.reply import TOO_DEEP, is_too_deep
 from rowferry.runner.airbyte_messages import Emitter
 from rowferry.runner.airbyte_source import Connector
 from rowferry.runner.loop import run_to_end
@@ -73,7 +74,10 @@ def _write(data: bytes) -> None:
 
 def _load(path: Path, kind: type[T], what: str) -> T:
     try:
-        return msgspec.convert(from_json(path.read_bytes()), kind)
+        value = from_json(content := path.read_bytes())
+        if is_too_deep(content):
+            raise JobError(f"--{what} {path}: it is {TOO_DEEP}. Flatten it.")
+        return msgspec.convert(value, kind)
     except OSError as error:
         raise JobError(f"--{what} {path}: cannot read it ({error.strerror}). Check the path.") from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -12,6 +12,8 @@ from msgspec import Struct
 from rowferry.core.errors import JobError
 from rowferry.core.values import from_json, from_json_lines
 from rowferry.core.wire import METHODS
+from rowferry.http.reply import is_too_deep
+from rowferry.job.document import MAX_DEPTH
 
 _SHORT = {"X": "request", "H": "header", "d": "data", "u": "user", "G": "get", "I": "head", "b": "cookie"}
 _SHORT |= {"A": "user-agent", "e": "referer", "F": "form", "T": "upload-file"} | dict.fromkeys("owmxcDEKUCr", "output")
@@ -109,9 +111,12 @@ def _body(data: list[str], content_type: str) -> tuple[str, Any]:
         is_form = "urlencoded" in content_type or (not content_type and re.match(r"[^\s<=]+=", text))
         return ("form", _fields(data)) if is_form else ("body", None)
     try:
-        return ("ndjson", from_json_lines(text)) if "ndjson" in content_type else ("json", from_json(text))
+        body = ("ndjson", from_json_lines(text)) if "ndjson" in content_type else ("json", from_json(text))
     except (msgspec.DecodeError, RecursionError) as error:
         raise _error(f"the body is not valid JSON ({error}). Remove any comments or '...' from it.") from None
+    if is_too_deep(text.encode(), MAX_DEPTH):
+        raise _error(f"the body is nested more than {MAX_DEPTH} levels deep. Give a flatter sample.")
+    return body
 
 
 def parse(command: str) -> Curl:

@@ -17,6 +17,7 @@ from rowferry.core.values import to_text
 
 EXACT = Context(prec=200, Emax=1000, Emin=-1000)
 MAX_DIGITS = 200
+MAX_JSON_DEPTH = 200
 
 _PLAIN = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?")
 _NUMBER = {
@@ -71,7 +72,11 @@ def number(value: Any, decimal: str | None = None) -> int | Decimal:
 
 def whole(value: Any) -> Any:
     """A decimal with nothing after the point, as an integer. Anything else, as it is."""
-    return int(value) if isinstance(value, Decimal) and value == value.to_integral_value() else value
+    if not isinstance(value, Decimal) or value != value.to_integral_value():
+        return value
+    if value and value.adjusted() >= MAX_DIGITS:  # it may have been rounded, and 1e999999 would take a minute
+        raise OverflowError
+    return int(value)
 
 
 def to_int(value: Any, decimal: str | None = None) -> int:
@@ -154,9 +159,25 @@ def from_json(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return values.from_json(value)
+        parsed = values.from_json(value)
+        if len(value) <= 2 * MAX_JSON_DEPTH or not _is_too_deep(parsed):
+            return parsed
     except msgspec.DecodeError as error:
         raise _refuse(value, "JSON", f"{error}.") from None
+    except RecursionError:
+        pass
+    raise RowError(f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep. Flatten it, or leave it as text.")
+
+
+def _is_too_deep(value: Any, levels_left: int = MAX_JSON_DEPTH) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    if not levels_left:
+        return True
+    for item in value.values() if isinstance(value, dict) else value:
+        if type(item) in (dict, list) and _is_too_deep(item, levels_left - 1):
+            return True
+    return False
 
 
 FILTERS: dict[str, Callable[..., Any]] = {

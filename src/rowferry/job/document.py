@@ -1,6 +1,7 @@
 """A job file as plain data, with the line of every key, and its check against the spec's types."""
 
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from functools import reduce
 from operator import getitem
@@ -19,8 +20,11 @@ Place = tuple[str | int, ...]
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 50
 MAX_VALUES = 200_000
+MAX_CHARACTERS = 10_000_000
+"""Of keys and values, with aliases written out."""
 
 _JSON_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d{1,4})?")
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. Flatten it."
 _QUOTE_TEMPLATE = 'a value that starts with {{ needs quotes: "{{ row.id }}".'
 _TYPE_NAMES = {
     "str": "text",
@@ -43,7 +47,7 @@ class Document:
         self.name = name
         self.data = data
         self._lines: dict[Place, int] = {}
-        self._values = 0
+        self._values = self._characters = 0
 
     @classmethod
     def read(cls, path: Path) -> "Document":
@@ -60,6 +64,12 @@ class Document:
             line = content.count(b"\n", 0, error.start) + 1
             raise JobError(f"{path}, line {line}: the job file is not UTF-8. Save it as UTF-8.") from None
         document._parse(text)
+        return document
+
+    @classmethod
+    def of(cls, name: str, data: Mapping[str, Any]) -> "Document":
+        document = cls(name)
+        document.data = document._exact(data, ())
         return document
 
     def error(self, place: Place, message: str) -> JobError:
@@ -81,6 +91,18 @@ class Document:
             *above, name = self._follow(empty[1], None)[0]
             del reduce(getitem, above, self.data)[name]
 
+    def _exact(self, value: Any, place: Place) -> Any:
+        """A job given as Python data, with its floats as the decimals that they print as."""
+        if len(place) > MAX_DEPTH:
+            raise self.error(place[:3], _TOO_DEEP)
+        if isinstance(value, Mapping):
+            return {key: self._exact(item, (*place, key)) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._exact(item, (*place, index)) for index, item in enumerate(value)]
+        if isinstance(value, float):
+            return exact_number(repr(value))
+        return str(value) if isinstance(value, Path) else value
+
     def _parse(self, text: str) -> None:
         from ruamel.yaml import YAML
         from ruamel.yaml.error import YAMLError
@@ -89,7 +111,7 @@ class Document:
             root = YAML(typ="safe", pure=True).compose(text)
             self.data = root and self._plain(root, ())
         except RecursionError:
-            raise self.error((), f"it is nested more than {MAX_DEPTH} levels deep. Flatten it.") from None
+            raise self.error((), _TOO_DEEP) from None
         except AssertionError:  # how the library refuses a version
             raise self.error((), "this version of YAML is not supported. Remove the %YAML line.") from None
         except YAMLError as error:
@@ -108,12 +130,18 @@ class Document:
         self._lines.setdefault(place, node.start_mark.line + 1)
         self._values += 1
         if len(place) > MAX_DEPTH:
-            raise self.error(place[:3], f"it is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+            raise self.error(place[:3], _TOO_DEEP)
         if self._values > MAX_VALUES:
             raise self.error((), f"it holds more than {MAX_VALUES:,} values. Move the data to an input file.")
         if node.id == "sequence":
             return [self._plain(item, (*place, index)) for index, item in enumerate(node.value)]
         return self._mapping(node, place) if node.id == "mapping" else self._scalar(node, place)
+
+    def _count_text(self, text: str, place: Place) -> None:
+        self._characters += len(text)
+        if self._characters > MAX_CHARACTERS:
+            why = f"aliases expand the job to over {MAX_CHARACTERS:,} characters. Move the data to an input file."
+            raise self.error(place[:3], why)
 
     def _mapping(self, node: Any, place: Place) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -127,6 +155,7 @@ class Document:
                         raise self.error(place, "`<<` merges mappings only.")
                     merged |= self._plain(part, (*place, "<<"))
                 continue
+            self._count_text(key.value, place)
             self._lines[(*place, key.value)] = key.start_mark.line + 1
             if key.value in own:
                 raise self.error((*place, key.value), "this key is given twice. Remove one.")
@@ -135,6 +164,7 @@ class Document:
 
     def _scalar(self, node: Any, place: Place) -> Any:
         text, kind = node.value, node.tag.rpartition(":")[2]
+        self._count_text(text, place)
         if kind in ("int", "float"):
             if not _JSON_NUMBER.fullmatch(text) or len(text) > 1000:
                 if re.fullmatch(r"-?\.\d+", text):

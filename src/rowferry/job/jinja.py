@@ -13,10 +13,12 @@ from jinja2.visitor import NodeTransformer
 
 from rowferry.core.errors import RowError, nearest
 from rowferry.core.values import OMIT, Missing, exact_number, to_json, to_text
-from rowferry.job import conversions
+from rowferry.job import conversions, growth
 from rowferry.job.expression import BadExpression, Evaluate, Expression, Scope, absent, lookup, text_of
 
 _QUOTIENT = Context(prec=34)
+_SEQUENCES = (str, bytes, list, tuple)
+_BEYOND = 10**conversions.MAX_DIGITS
 _EXACT = {"+": conversions.EXACT.add, "-": conversions.EXACT.subtract, "*": conversions.EXACT.multiply}
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
@@ -37,17 +39,22 @@ class _Undefined(Missing, ChainableUndefined):  # type: ignore[misc]
 
 def _calculate(context: Any, symbol: str, left: Any, right: Any) -> Any:
     if type(left) is int and type(right) is int and symbol in "+-*":
-        return _OPERATORS[symbol](left, right)
+        if abs(result := _OPERATORS[symbol](left, right)) >= _BEYOND:
+            raise OverflowError
+        return result
     for side in (left, right):
         if isinstance(side, Missing):
             return side
-    if isinstance(left, str) or isinstance(right, str):
-        if not (type(left) is type(right) and symbol == "+") and not (isinstance(left, str) and symbol == "%"):
-            raise RowError(f"`{symbol}` needs numbers, and got text. Convert it first: `| number` or `| int`.")
-    elif symbol == "*" and (isinstance(left, list | tuple) or isinstance(right, list | tuple)):
-        raise RowError("`*` needs numbers, and got a list.")
     if symbol in _EXACT and {type(left), type(right)} <= {int, Decimal}:  # entering a context costs a microsecond
         return conversions.whole(_EXACT[symbol](left, right))
+    if symbol == "%" and isinstance(left, str | bytes):
+        growth.check_format(left, right)
+    elif symbol == "+" and type(left) is type(right) and isinstance(left, _SEQUENCES):
+        growth.check_length(len(left) + len(right))
+    elif isinstance(left, str | bytes) or isinstance(right, str | bytes):
+        raise RowError(f"`{symbol}` needs numbers, and got text. Convert it first: `| number` or `| int`.")
+    elif symbol == "*" and (isinstance(left, list | tuple) or isinstance(right, list | tuple)):
+        raise RowError("`*` needs numbers, and got a list.")
     with localcontext(conversions.EXACT):
         return conversions.whole(_OPERATORS[symbol](left, right))
 
@@ -66,6 +73,23 @@ def _passing_nothing(function: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
+def _bounded(function: Callable[..., Any], check: Callable[..., None]) -> Callable[..., Any]:
+    at = 1 if hasattr(function, "jinja_pass_arg") else 0
+
+    @functools.wraps(function)
+    def checked(*arguments: Any, **options: Any) -> Any:
+        check(*arguments[at:], **options)
+        return function(*arguments, **options)
+
+    return checked
+
+
+def _join(items: Any, d: str = "", attribute: Any = None) -> str:
+    texts = [text_of(item if attribute is None else lookup(item, attribute)) for item in items]
+    growth.check_length(len(texts) * len(d))
+    return d.join(texts)
+
+
 def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
     return default_value if isinstance(value, Missing) or (boolean and not value) else value
 
@@ -74,7 +98,9 @@ def _concatenate(parts: list[Any]) -> Any:
     for part in parts:
         if isinstance(part, Missing):
             return part
-    return "".join(map(to_text, parts))
+    text = "".join(map(to_text, parts))
+    growth.check_length(len(text))
+    return text
 
 
 def _without_omitted(value: Any) -> Any:
@@ -103,7 +129,7 @@ def _make_environment() -> ImmutableSandboxedEnvironment:
         if isinstance(found := attribute(value, name), Missing):
             kind = "a missing value" if isinstance(value, Missing) else "this value"
             raise RowError(f"`{name}` cannot be used on {kind}. Use a filter, such as `| default('')` or `| string`.")
-        return found
+        return _bounded(found, functools.partial(growth.CHECKS[name], value)) if name in growth.CHECKS else found
 
     env.getattr = env.getitem = lookup
     env.intercepted_binops = frozenset(_OPERATORS)
@@ -111,9 +137,8 @@ def _make_environment() -> ImmutableSandboxedEnvironment:
     env.globals = {"omit": OMIT}
     lazy = ("map", "select", "reject", "selectattr", "rejectattr", "unique", "batch", "slice", "items")
     filters = env.filters | {name: _listed(env.filters[name]) for name in lazy} | conversions.FILTERS
-    filters["join"] = lambda items, d="", attribute=None: d.join(
-        text_of(item if attribute is None else lookup(item, attribute)) for item in items
-    )
+    filters |= {name: _bounded(filters[name], check) for name, check in growth.CHECKS.items() if name in filters}
+    filters["join"] = _join
     filters["reverse"] = lambda value: value[::-1]
     del filters["random"]  # what was checked must be what is sent
     env.filters = {name: _passing_nothing(function) for name, function in filters.items()} | {
@@ -263,6 +288,8 @@ def compile_parts(source: str, scope: Scope) -> list[str | Expression]:
     except TemplateSyntaxError as error:
         hint = "A column with a space in its name is row['first name']; literal text goes in {value: ...}."
         raise BadExpression(f"not a valid expression: {error.message} {hint}") from None
+    except ValueError:  # how Python refuses to read a very long integer
+        raise BadExpression("a number here has too many digits. Put it in quotes to keep it as text.") from None
     except (RecursionError, SyntaxError):
         raise BadExpression("the expression is nested too deeply. Simplify it.") from None
 
@@ -270,4 +297,5 @@ def compile_parts(source: str, scope: Scope) -> list[str | Expression]:
 def _compile_statements(tree: nodes.Template, source: str, scope: Scope) -> Expression:
     local = {name.name for name in tree.find_all(nodes.Name)} - meta.find_undeclared_variables(tree)
     rewriter = _Rewriter(scope, source, nodes.Const(""), local)
-    return rewriter.compiled(_ENV.from_string(rewriter.visit(tree).set_environment(_ENV).set_lineno(1)).render)
+    template = _ENV.from_string(rewriter.visit(tree).set_environment(_ENV).set_lineno(1))
+    return rewriter.compiled(lambda names: growth.joined(template.generate(names)))

@@ -11,7 +11,6 @@ from msgspec import UNSET
 
 from rowferry.core import retry
 from rowferry.core.errors import JobError
-from rowferry.core.values import exact_number
 from rowferry.job import spec
 from rowferry.job.document import Document
 from rowferry.job.expression import Evaluate
@@ -32,15 +31,6 @@ def fields_of(name: str, compilers: Iterable[Compiler]) -> dict[str | None, bool
                 if owner == name:
                     fields[field] = needed or fields.get(field, False)
     return fields
-
-
-def _exact(value: Any) -> Any:
-    """A job given as Python data, with its floats as the decimals that they print as."""
-    if isinstance(value, Mapping):
-        return {key: _exact(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_exact(item) for item in value]
-    return exact_number(repr(value)) if isinstance(value, float) else str(value) if isinstance(value, Path) else value
 
 
 class Job:
@@ -71,7 +61,7 @@ class Job:
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any], name: str, folder: Path, env: Mapping[str, str] | None = None) -> "Job":
-        return cls(Document(name, _exact(data)), folder.absolute(), None, env)
+        return cls(Document.of(name, data), folder.absolute(), None, env)
 
     @property
     def risks(self) -> list[str]:

@@ -44,7 +44,7 @@ def compile_rules(rules: list[spec.Rule], place: Place, make: Callable[[], Compi
         wait: Evaluate | None = None
         if rule.wait is not None:
             source = str(rule.wait)
-            is_duration = re.fullmatch(r"[\d.]+\s*(ms|s|m|h)", source)
+            is_duration = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(ms|s|m|h)", source)
             wait = compiler.expression(f"{spec.seconds(source)}" if is_duration else source, (*here, "wait"))
         message = compiler.value(rule.message, (*here, "message")).evaluate if rule.message else None
         compiled.append(Rule(matches, rule.then, names_status, wait, message))

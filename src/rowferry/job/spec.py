@@ -7,7 +7,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 Duration = (
     Annotated[float, Meta(ge=0, le=1e9)] | Annotated[str, Meta(pattern=r"^\s*\d{1,9}(\.\d+)?\s*(ms|s|m|h|d|w)?\s*$")]
 )
-Size = Annotated[int, Meta(gt=0)] | Annotated[str, Meta(pattern=r"^\s*\d+(\.\d+)?\s*([kKmMgG]i?)?[bB]?\s*$")]
+Size = Annotated[int, Meta(gt=0)] | Annotated[str, Meta(pattern=r"^\s*\d{1,18}(\.\d+)?\s*([kKmMgG]i?)?[bB]?\s*$")]
 Rate = Annotated[float, Meta(gt=0, le=1e9)]
 Expression = str | bool | int
 Action = Literal["succeed", "fail", "skip", "retry", "throttle", "split", "stop"]

@@ -24,8 +24,11 @@ from rowferry.job.secrets import Environment
 
 
 def _as_row_error(label: str, error: Exception) -> RowError:
-    why = "the calculation is impossible or too large." if isinstance(error, ArithmeticError) else str(error)
-    return RowError(f"{label}: {why}")
+    if isinstance(error, ArithmeticError):
+        return RowError(f"{label}: the calculation is impossible or too large. Check its numbers.")
+    if isinstance(error, MemoryError):
+        return RowError(f"{label}: it ran out of memory. Build a smaller value.")
+    return RowError(f"{label}: {error}")
 
 
 def _column_of(node: Any) -> str | None:
@@ -141,7 +144,7 @@ class Compiler:
             raise self.document.error(place, str(error).removeprefix(f"{dotted(place)}: ")) from None
 
     def _mapping(self, node: dict[str, Any], place: Place) -> Expression:
-        for key in filter(is_template, node):
+        if key := next(filter(is_template, node), None):
             raise self.document.error((*place, key), 'a key cannot be a template. Write "{{ {row.name: row.value} }}".')
         compiled = {key: self.value(item, (*place, key)) for key, item in node.items()}
         fields = [(key, item.evaluate) for key, item in compiled.items()]
