@@ -4,6 +4,7 @@ import gzip
 import json
 import subprocess
 import sys
+import threading
 import zipfile
 from contextlib import suppress
 
@@ -66,6 +67,14 @@ def errors(work):
 
 def test_the_cap_holds(work):
     assert capped(work, program="try: bytearray(1 << 30)\nexcept MemoryError: exit(7)").code == 7
+
+
+def test_the_command_asks_for_enough_open_files(work, api):
+    everyone = threading.Barrier(300, timeout=60)
+    api.handler = lambda request: (200, [everyone.wait()])
+    send(work, api, "a.csv", "v\n" + "1\n" * 300)
+    as_on_macos = "resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1024)); "
+    assert capped(work, "run", "job.yaml", "--concurrency", "300", program=as_on_macos + COMMAND).code == 0
 
 
 # Files

@@ -98,9 +98,9 @@ class Columns:
             is_whole = isinstance(sample, int) and not any("." in to_text(value) for value in filled)
             conversion = " | int" if is_whole else " | number"
         elif isinstance(sample, list) and not any(isinstance(value, list) for value in filled):
-            conversion = " | split" + " | map('int')" * (bool(sample) and type(sample[0]) is int)
+            conversion = " | split | map('int')" if sample and type(sample[0]) is int else " | split"
         elif isinstance(sample, str) and any(isinstance(value, int | Decimal) for value in filled):
             conversion = " | string"
-        absent = " | default(omit)" * any(column not in row for row in self._rows)
-        blank = f" if {source} != '' else omit" * (bool(conversion) and "" in values)
+        absent = " | default(omit)" if any(column not in row for row in self._rows) else ""
+        blank = f" if {source} != '' else omit" if conversion and "" in values else ""
         return source + conversion + absent + blank

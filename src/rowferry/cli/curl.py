@@ -137,7 +137,8 @@ def parse(command: str) -> Curl:
             urls.append(value)
         elif name == "header":
             header, colon, text = value.partition(":")
-            headers |= {header.strip(): text.strip()} if header and colon and text.strip() else {}
+            if header and colon and text.strip():
+                headers[header.strip()] = text.strip()
         elif name in ("cookie", "user-agent", "referer"):
             headers[name.title()] = value
         elif name == "oauth2-bearer":
@@ -151,11 +152,12 @@ def parse(command: str) -> Curl:
         url, given["user"] = login[1] + login[3], given.get("user", login[2])
     if "get" in given:
         query, data = query + data, []
-    method = given.get("request", "HEAD" if "head" in given else "POST" if data else "GET").upper()
+    implied = "POST" if data else "GET"
+    method = given.get("request", "HEAD" if "head" in given else implied).upper()
     if method not in METHODS:
         raise _error(f"the method must be one of: {', '.join(METHODS)}.")
     curl = Curl(method, url, _fields([in_url, *query]), headers, given.get("user"))
     if any(data):
         content_type = next((text.lower() for header, text in headers.items() if header.lower() == "content-type"), "")
-        curl.kind, curl.body = _body(data, content_type or "json" * ("json" in given))
+        curl.kind, curl.body = _body(data, content_type or ("json" if "json" in given else ""))
     return curl

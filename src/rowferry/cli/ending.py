@@ -1,14 +1,14 @@
 """How a run stands, in words: the accounting, errors by cause, and the next command to type."""
 
 import os
-import shlex
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
-from rowferry.cli.progress import COLOURS, counts, printable
+from rowferry.cli.progress import counts
+from rowferry.cli.terminal import COLOURS, count_of_rows, for_shell, printable, short
 from rowferry.core.errors import RowferryError
 from rowferry.core.tally import Cause
 from rowferry.runner.summary import Summary
@@ -26,14 +26,10 @@ _HEADLINES = {
 }
 
 
-def short(path: Path | str) -> str:
-    with suppress(ValueError):
-        return str(Path(path).relative_to(Path.cwd()))
-    return str(path)
-
-
 def exit_code(summary: Summary) -> int:
-    return 3 if summary.state == "halted" else 1 if summary.failed or summary.unknown else 0
+    if summary.state == "halted":
+        return 3
+    return 1 if summary.failed or summary.unknown else 0
 
 
 def describe(summary: Summary, verbose: bool = False, to_stdout: bool = False) -> None:
@@ -46,13 +42,12 @@ def describe(summary: Summary, verbose: bool = False, to_stdout: bool = False) -
     tally = ", ".join(
         styled(text, name) for name, text in counts(summary, ("failed", "unknown", "skipped", "unprocessed"))
     )
-    rows = "1 row" if summary.input_total == 1 else f"{summary.input_total:,} rows"
-    lines = [f"{_HEADLINES[summary.state]}. {rows}: {tally}."]
+    lines = [f"{_HEADLINES[summary.state]}. {count_of_rows(summary.input_total)}: {tally}."]
     if summary.halt_reason:
         lines.append(printable(f"Why: {summary.halt_reason}"))
     for name, read in summary.streams.items():
         if len(summary.streams) > 1 or read.status != "COMPLETE":
-            left = f", {read.partitions_left:,} partitions left" * bool(read.partitions_left)
+            left = f", {read.partitions_left:,} partitions left" if read.partitions_left else ""
             lines.append(printable(f"  {name}: {read.status}, {read.records:,} records{left}"))
             lines += [f"    {_one_line(error, verbose)}" for error in read.errors]
     causes = summary.causes if verbose else summary.causes[:SHOWN_CAUSES]
@@ -72,8 +67,10 @@ def describe(summary: Summary, verbose: bool = False, to_stdout: bool = False) -
 def _where(cause: Cause) -> str:
     status = f", HTTP {cause.status_code}" if cause.status_code else ""
     numbers = sorted(cause.rows)[:5]
-    listed = ", ".join(map(str, numbers)) + ", ..." * (cause.count > len(numbers))
-    return f"{status} (row{'s' * (cause.count > 1)} {listed})" if numbers else status
+    if not numbers:
+        return status
+    more = ", ..." if cause.count > len(numbers) else ""
+    return f"{status} ({'rows' if cause.count > 1 else 'row'} {', '.join(map(str, numbers))}{more})"
 
 
 def _one_line(error: str, verbose: bool) -> str:
@@ -81,10 +78,15 @@ def _one_line(error: str, verbose: bool) -> str:
     return text if verbose or len(text) <= 300 else f"{text[:150]} ... {text[-145:]}"
 
 
+def _is_latest(run_directory: str) -> bool:
+    try:
+        return latest_run(Path.cwd()).resolve() == Path(run_directory).resolve()
+    except (RowferryError, OSError):
+        return False
+
+
 def _next_steps(summary: Summary) -> list[tuple[str, str]]:
-    run = f" {shlex.quote(short(summary.run_directory))}"
-    with suppress(RowferryError, OSError):
-        run *= latest_run(Path.cwd()).resolve() != Path(summary.run_directory).resolve()
+    run = "" if _is_latest(summary.run_directory) else f" {for_shell(short(summary.run_directory))}"
     directory = RunDirectory(Path(summary.run_directory))
     sends, job_file = bool(directory.record.risks), directory.record.job_file
     steps = []
@@ -93,9 +95,10 @@ def _next_steps(summary: Summary) -> list[tuple[str, str]]:
     if summary.failed and summary.state != "running":
         steps.append((f"rowferry export{run} --only failed -o failed.csv", "the failed rows, to correct"))
         if sends and job_file and not summary.stopped_early:
-            job = shlex.quote(short(directory.resolve(job_file)))
+            job = for_shell(short(directory.resolve(job_file)))
             steps.append((f"rowferry run {job} --input failed.csv", "send the corrected rows"))
-        steps += [(f"rowferry resume{run} --retry failed", "or send them again as they are")] * sends
+        if sends:
+            steps.append((f"rowferry resume{run} --retry failed", "or send them again as they are"))
     if summary.unknown and summary.state != "running":
         steps.append((f"rowferry export{run} --only unknown -o unknown.csv", "check whether the server has these"))
         steps.append((f"rowferry resume{run} --retry unknown", "send them again; any that it has may be doubled"))

@@ -2,13 +2,12 @@
 
 import json
 import re
-import shlex
 from pathlib import Path
 from typing import Any
 
 from rowferry.cli.columns import Columns, cell
 from rowferry.cli.curl import Curl, parse
-from rowferry.cli.progress import say
+from rowferry.cli.terminal import for_shell, say
 from rowferry.core.errors import JobError
 from rowferry.core.values import to_json
 from rowferry.job.document import Place, dotted
@@ -22,6 +21,7 @@ _TOKEN = re.compile(r"(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{20,}|\b(sk|rk|xox.|gh.
 _CREDENTIAL_WORD = re.compile(
     r"token(?!s)|auth(?!or)|session|csrf|xsrf|jwt|(?<![a-z])pass\b|(access|private|app).?key", re.I
 )
+_ID_OR_STAND_IN = re.compile(r"\w*\d\d\w*|\d|[A-Z_]{2,}")
 _NOT_COPIED = re.compile(r"content-length|transfer-encoding|host|accept-encoding|connection|priority|sec-.*")
 _USUAL_TYPES = ("application/json", "application/x-www-form-urlencoded", "application/x-ndjson")
 
@@ -38,16 +38,20 @@ execution:
 """
 
 
+def _escaped(json_text: str) -> str:
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in json_text)
+
+
 def _text(value: str) -> str:
     """YAML that reads back as this text, and stays on one line."""
     if re.fullmatch(r"(?!(true|false|null|yes|no|on|off|y|n)$)[a-z]([\w ./-]*\w)?", value, re.I):
         return value
-    return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in json.dumps(value, ensure_ascii=False))
+    return _escaped(json.dumps(value, ensure_ascii=False))
 
 
 def _literal(value: Any) -> str:
     if not isinstance(value, str):
-        return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in to_json(value).decode())
+        return _escaped(to_json(value).decode())
     return f"{{value: {_text(value)}}}" if is_template(value) else _text(value)
 
 
@@ -57,7 +61,7 @@ def _is_credential(name: str) -> bool:
 
 def _nested(head: str, lines: list[str]) -> list[str]:
     """The lines under a heading, which is a comment if they all are."""
-    return ["# " * (not _live(lines)) + head, *(f"  {line}" for line in lines)]
+    return [head if _live(lines) else f"# {head}", *(f"  {line}" for line in lines)]
 
 
 def _live(lines: list[str]) -> list[str]:
@@ -129,31 +133,37 @@ class _Draft:
 
     def _url(self, curl: Curl) -> str:
         segments = curl.url.split("/")
-        path_at, key, note = 3 if "://" in curl.url else 1, self._columns.key(), ""
-
-        def fill(found: re.Match[str], in_path: bool) -> str:
-            name = next(filter(None, found.groups()))
-            column = in_path and not _is_credential(name) and self._columns.named(name)
-            if in_path and not column and found.end() == len(found.string) and is_last and name.lower().endswith("id"):
-                column = key if curl.method != "POST" else None
-            return self._row(column) if column else self._named_by(found, f"{found[0]} in the URL")
-
+        path_at = 3 if "://" in curl.url else 1
+        key = self._columns.key() if curl.method != "POST" else None
+        note = ""
         for at, segment in enumerate(segments):
-            is_last = not any(segments[at + 1 :])
-            filled = _PLACEHOLDER.sub(lambda found, in_path=at >= path_at: fill(found, in_path), f"/{segment}")[1:]  # type: ignore[misc]
-            if (
-                filled == segment
-                and at >= path_at
-                and (_TOKEN.search(segment) or re.fullmatch(r"\w*\d\d\w*|\d|[A-Z_]{2,}", segment))
-            ):
+            in_path, own_key = at >= path_at, None if any(segments[at + 1 :]) else key
+            filled = self._filled(segment, in_path, own_key)
+            if filled == segment and in_path and (_TOKEN.search(segment) or _ID_OR_STAND_IN.fullmatch(segment)):
                 note = "the sample's path holds an id or a stand-in. Check that it is right for every row"
-                if is_last and key and curl.method != "POST":
-                    filled, note = self._row(key), f"check that the column {_text(key)} holds the API's own ids"
+                if own_key:
+                    filled = self._row(own_key)
+                    note = f"check that the column {_text(own_key)} holds the API's own ids"
                 elif _TOKEN.search(segment):
                     filled = self._credential(segment, "URL_PART", f"part {at - path_at + 1} of the URL's path")
             segments[at] = filled
-        self.todo += [f"url: {note}"] * bool(note)
-        return f"url: {_text('/'.join(segments))}" + f"  # TODO: {note}" * bool(note)
+        line = f"url: {_text('/'.join(segments))}"
+        if not note:
+            return line
+        self.todo.append(f"url: {note}")
+        return f"{line}  # TODO: {note}"
+
+    def _filled(self, segment: str, in_path: bool, key: str | None) -> str:
+        """The URL's segment with a column or a variable for each placeholder. An id at its end takes `key`."""
+
+        def fill(found: re.Match[str]) -> str:
+            name = next(filter(None, found.groups()))
+            column = self._columns.named(name) if in_path and not _is_credential(name) else None
+            if in_path and not column and found.end() == len(found.string) and name.lower().endswith("id"):
+                column = key
+            return self._row(column) if column else self._named_by(found, f"{found[0]} in the URL")
+
+        return _PLACEHOLDER.sub(fill, f"/{segment}")[1:]
 
     def _headers(self, curl: Curl) -> list[str]:
         lines, headers = [], []
@@ -215,9 +225,11 @@ class _Draft:
 def init(data: Path, curl: str | None, target: Path) -> None:
     sample = None if curl is None else parse(curl)
     columns = Columns(data)
-    draft, key, job = _Draft(columns), columns.key(), shlex.quote(str(target))
+    draft, key, job = _Draft(columns), columns.key(), for_shell(target)
     request = draft.request(sample) if sample else draft.every_column()
     unused = ", ".join(_text(name) for name in columns.names if name not in draft.used)
+    if unused:
+        request.append(f"# Columns that are not sent: {unused}")
     lines = [
         "# {from: COLUMN} is a column as it stands, and text with {{ }} is a template.",
         "# env.NAME comes from the environment, or from a .env file beside this one.",
@@ -228,7 +240,7 @@ def init(data: Path, curl: str | None, target: Path) -> None:
         "  # With a key, a later run sends only the rows that are new or have changed.",
         f"  # key: {_text(cell(key or 'COLUMN'))}",
         "",
-        *_nested("request:", request + [f"# Columns that are not sent: {unused}"] * bool(unused)),
+        *_nested("request:", request),
     ]
     try:
         with target.open("x", encoding="utf-8") as file:

@@ -1,38 +1,15 @@
 """A run as it goes: a live display on a terminal, and a plain line now and then elsewhere."""
 
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from rowferry.cli.terminal import COLOURS, duration, printable, say
 from rowferry.runner.summary import Snapshot, Summary
 
 PLAIN_SECONDS = 5.0
 VERBOSE_SECONDS = 1.0
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    """A server's or a file's text, unable to move the cursor or recolour the terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
-
-
-def say(text: str) -> None:
-    with suppress(OSError):  # a closed terminal must not end a run
-        print(printable(text), file=sys.stderr, flush=True)
-
-
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return (
-        f"{minutes // 60} h {minutes % 60} min"
-        if minutes >= 60
-        else f"{minutes} min {rest} s"
-        if minutes
-        else f"{rest} s"
-    )
 
 
 def counts(summary: Summary, names: tuple[str, ...] = ("failed", "unknown", "skipped")) -> list[tuple[str, str]]:
@@ -46,8 +23,10 @@ def _lines(snapshot: Snapshot, concurrency: int) -> tuple[str, str]:
     if snapshot.reading and not summary.total:
         far = f"{summary.input_total:,} rows read"
     else:
-        far = f"{summary.total:,} of {summary.input_total:,}{'+' * snapshot.reading} rows"
-    going = [f"{rate:,.0f} rows/s" if rate >= 10 else f"{rate:.1f} rows/s"] * bool(rate or summary.total)
+        far = f"{summary.total:,} of {summary.input_total:,}{'+' if snapshot.reading else ''} rows"
+    going = []
+    if rate or summary.total:
+        going.append(f"{rate:,.0f} rows/s" if rate >= 10 else f"{rate:.1f} rows/s")
     if rate and not snapshot.reading:
         going.append(f"{duration(summary.unprocessed / rate)} left")
     if snapshot.limiting:
@@ -96,7 +75,8 @@ class Display:
         # The start of a wait is shown at once, so that a pause never looks like a hang.
         if snapshot.seconds >= self._next_line or (is_waiting and not self._was_waiting):
             self._next_line, self._was_waiting = snapshot.seconds + self._every, is_waiting
-            say(f"{far}: " + "; ".join(filter(None, [", ".join(text for _, text in counts(snapshot.summary)), going])))
+            tally = ", ".join(text for _, text in counts(snapshot.summary))
+            say(f"{far}: {tally}; {going}" if going else f"{far}: {tally}")
 
     def _draw(self, snapshot: Snapshot, far: str, going: str) -> None:
         from rich.console import Console, Group
@@ -116,8 +96,5 @@ class Display:
             Text(printable(f"  {name}: {stream.status}, {stream.records:,} records"))
             for name, stream in list(summary.streams.items())[:10]
         ]
-        notice = [Text(self._notice, "bold")] * bool(self._notice)
+        notice = [Text(self._notice, "bold")] if self._notice else []
         self._live.update(Group(top, tally, Text(going, "dim"), *streams, *notice), refresh=True)
-
-
-COLOURS = {"succeeded": "green", "failed": "red", "unknown": "yellow", "skipped": "cyan", "unprocessed": "blue"}

@@ -11,7 +11,7 @@ import jinja2
 import msgspec
 from msgspec import Struct
 
-from rowferry.cli.progress import duration, printable
+from rowferry.cli.terminal import duration, printable
 from rowferry.core.rows import FAILED, UNKNOWN, Verdict
 from rowferry.core.tally import Cause, cause_of
 from rowferry.core.times import from_epoch
@@ -118,7 +118,7 @@ def _timeline(spans: list[_Span]) -> dict[str, object]:
 
 def _cut(value: object, most: int = SHOWN_CHARS) -> str:
     text = to_text(value)
-    return printable(text[:most]) + "…" * (len(text) > most)
+    return printable(text if len(text) <= most else f"{text[:most]}…")
 
 
 def _groups(directory: RunDirectory, causes: list[Cause]) -> list[_Group]:

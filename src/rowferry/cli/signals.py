@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,8 +24,11 @@ class Signals:
     @contextmanager
     def handled(self) -> Iterator[None]:
         # Not loop.add_signal_handler, whose handlers wait for a busy loop.
-        numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-        wanted = [n for n in numbers if n in (signal.SIGINT, signal.SIGTERM) or signal.getsignal(n) != signal.SIG_IGN]
+        wanted = [signal.SIGINT, signal.SIGTERM]
+        if sys.platform == "win32":
+            wanted.append(signal.SIGBREAK)
+        elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            wanted.append(signal.SIGHUP)
         before = {number: signal.signal(number, self._on_signal) for number in wanted}
         try:
             yield
