@@ -46,7 +46,12 @@ class _Pipe:
     def __init__(self, file: IO[bytes] | None) -> None:
         assert file is not None
         self._descriptor, self.rest = file.fileno(), bytearray()
-        os.set_blocking(self._descriptor, False)
+        if sys.platform == "win32" and sys.version_info < (3, 12):
+            raise JobError(
+                "on Windows, a connector can be run only by Python 3.12 or later. Install rowferry with that."
+            )
+        else:  # noqa: RET506 (mypy skips a branch for another platform, but not what follows one)
+            os.set_blocking(self._descriptor, False)
         if sys.platform == "linux":
             import fcntl
 
@@ -121,7 +126,7 @@ class Process:
             path.write_bytes(to_json(content))
             command += [f"--{name}", str(path)]
         # Connectors copy their config into temporary files of their own, which must go with ours.
-        env = os.environ | {"TMPDIR": str(private)}
+        env = os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(private))
         pipe = subprocess.PIPE
         try:
             return subprocess.Popen(

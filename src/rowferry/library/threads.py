@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from rowferry.core.errors import JobError
@@ -47,8 +47,10 @@ class Blocking:
         future.add_done_callback(lambda _: self._chores.put(None))
         while not future.done():
             try:
-                if chore := self._chores.get():
+                if chore := self._chores.get(timeout=0.1):  # on Windows, Ctrl+C cannot end the wait itself
                     chore()
+            except Empty:
+                continue
             except KeyboardInterrupt as error:
                 (stop.force if interrupt else stop.request)()
                 interrupt = error
