@@ -97,7 +97,8 @@ class ConnectorSource:
             raise JobError(self._config.mask(f"{self._job.name}: {error}")) from None
 
     async def _pages(self, partition: Partition) -> AsyncGenerator[Page, None]:
-        calls = [self._call(action) for action in ("spec", "discover")[not self._config.needs_spec :]]
+        actions = ["spec", "discover"] if self._config.needs_spec else ["discover"]
+        calls = [self._call(action) for action in actions]
         answers = await asyncio.gather(*(call.answer() for call in calls), return_exceptions=True)
         if isinstance(answers[0], Message) and answers[0].spec:
             self._config.learn(answers[0].spec.schema)

@@ -130,7 +130,8 @@ class Sorter:
             # Some connectors, such as source-faker, take any state to mean that the stream was read to its end.
             self.rewound.append(name)
             progress.states.pop(name, None)
-            progress.states |= {name: self._first_states[name]} if name in self._first_states else {}
+            if name in self._first_states:
+                progress.states[name] = self._first_states[name]
         elif not is_shared:  # a shared state would move on without a stream that a resume left out
             self._uncovered.discard(name)
             progress.finished.append(name)

@@ -28,7 +28,7 @@ REMEMBERED_PAGES = 10_000
 
 
 def _nothing(value: Any) -> bool:
-    return value is None or value is False or value is OMIT or isinstance(value, Missing) or value in ("", [], {})
+    return value is None or value is False or isinstance(value, Missing) or value in ("", [], {})
 
 
 class _Circling(ReadError, TokenRefused):

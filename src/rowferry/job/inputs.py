@@ -55,8 +55,12 @@ class LevelPlan:
         self.has_source = bool(source.given(*spec.SOURCES))
         self.compilers: list[Compiler] = []
         incremental = source.incremental
-        self.names = ["stream", *["parent"] * (source.each is not None), *["state"] * (incremental is not None)]
-        self.names += ["window"] * bool(incremental and incremental.window)
+        optional = {
+            "parent": source.each is not None,
+            "state": incremental is not None,
+            "window": incremental and incremental.window,
+        }
+        self.names = ["stream", *(name for name, is_known in optional.items() if is_known)]
         self.file = source.file and self._compiler(()).fixed_text(source.file, (*place, "file"))
         self.database = source.database and self._compiler(()).fixed_text(source.database, (*place, "database"))
         secrets.add_password_of("input.database", self.database or "")
@@ -119,7 +123,9 @@ class LevelPlan:
         return self.compilers[-1]
 
     def _of_page(self, source: Any, *keys: str) -> Evaluate | None:
-        names = [*self.names, *REPLY_NAMES, "page", "state", *["records"] * (keys != ("records",))]
+        names = [*self.names, *REPLY_NAMES, "page", "state"]
+        if keys != ("records",):
+            names.append("records")
         return None if source is None else self._compiler(names).expression(source, (*self.place, *keys))
 
     def _of_row(self, source: Any, *keys: str) -> Evaluate | None:

@@ -59,9 +59,14 @@ def _calculate(context: Any, symbol: str, left: Any, right: Any) -> Any:
         return conversions.whole(_OPERATORS[symbol](left, right))
 
 
+def _value_index(function: Callable[..., Any]) -> int:
+    """Jinja passes some filters its context first."""
+    return 1 if hasattr(function, "jinja_pass_arg") else 0
+
+
 def _passing_nothing(function: Callable[..., Any]) -> Callable[..., Any]:
     """The filter, changed to hand on null or a missing value, which Jinja would turn into 'None' or ''."""
-    at = 1 if hasattr(function, "jinja_pass_arg") else 0
+    at = _value_index(function)
 
     @functools.wraps(function)
     def guarded(*arguments: Any, **options: Any) -> Any:
@@ -74,7 +79,7 @@ def _passing_nothing(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _bounded(function: Callable[..., Any], check: Callable[..., None]) -> Callable[..., Any]:
-    at = 1 if hasattr(function, "jinja_pass_arg") else 0
+    at = _value_index(function)
 
     @functools.wraps(function)
     def checked(*arguments: Any, **options: Any) -> Any:
@@ -144,8 +149,7 @@ def _make_environment() -> ImmutableSandboxedEnvironment:
     env.filters = {name: _passing_nothing(function) for name, function in filters.items()} | {
         "default": _default,
         "d": _default,
-        "length": lambda value: len(value or ()),
-        "count": lambda value: len(value or ()),
+        **dict.fromkeys(("length", "count"), lambda value: len(value or ())),
         "tojson": lambda value: value if isinstance(value, Missing) else to_json(value).decode(),
         "_attribute": attribute,
         "_method": method,

@@ -47,7 +47,7 @@ class Job:
         self.keyed = all(stream.leaf.key for stream in self.streams)
         if self.spec.requests and not self.keyed and any(stream.leaf.key for stream in self.streams):
             raise document.error(("input", "streams"), "give every stream a `key`, or none.")
-        self._row_names = [*ROW_NAMES, *["key"] * self.keyed]
+        self._row_names = [*ROW_NAMES, "key"] if self.keyed else [*ROW_NAMES]
         self.step_names = [step.name for step in self.spec.requests if step.name]
         self.steps = [self._plan_step(index) for index in range(len(self.spec.requests))]
         self._plan_batch()
@@ -66,7 +66,7 @@ class Job:
     @property
     def risks(self) -> list[str]:
         """After a crash, a body that holds `now` would differ, and its idempotency key would no longer protect it."""
-        changing = {"now", *["items"] * bool(self.item and "now" in self.item_compiler.names)}
+        changing = {"now", "items"} if self.item and "now" in self.item_compiler.names else {"now"}
         return [retry.UNSAFE if step.risk == retry.KEYED and changing & step.uses else step.risk for step in self.steps]
 
     @property
@@ -172,7 +172,9 @@ class Job:
             return
         names = list(self._row_names)
         if self.steps:
-            names += [*REPLY_NAMES, *self.step_names, *["result"] * bool(self.results)]
+            names += [*REPLY_NAMES, *self.step_names]
+            if self.results:
+                names.append("result")
         else:
             names += [name for name in ("parent", "window") if all(name in s.leaf.names for s in self.streams)]
         self.output_compilers.append(compiler := self._new_compiler(names, lenient=True))

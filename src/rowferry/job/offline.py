@@ -79,11 +79,9 @@ class Rehearsal:
             if not describe:
                 return b""
             described = hide(f"{request.method} {request.url}\n".encode() + (request.body or b""))
-            return (
-                described + hide_headers(to_json([request.headers.get(name) for name in headers]))
-                if headers
-                else described
-            )
+            if headers:
+                described += hide_headers(to_json([request.headers.get(name) for name in headers]))
+            return described
 
         return build
 
@@ -116,6 +114,6 @@ class Rehearsal:
     def _hider(self, source: Any) -> Callable[[bytes], bytes]:
         """Masking every row is slow, so it is done only where the job puts a credential."""
         text = repr(source)
-        return (
-            self._without_secrets if "env" in text or self._job.secrets.mask(text) != text else lambda content: content
-        )
+        if "env" in text or self._job.secrets.mask(text) != text:
+            return self._without_secrets
+        return lambda content: content

@@ -165,7 +165,8 @@ class RequestPlan:
     def _set_header(self, name: str, compiled: Expression, place: Place) -> None:
         if compiled.names:
             self._row_headers.append((name, compiled.evaluate))
-            self.credentials_use |= compiled.names if names_credential(name) else set()
+            if names_credential(name):
+                self.credentials_use |= compiled.names
         elif (value := compiled.evaluate({})) is not OMIT:
             if names_credential(name):
                 self._secrets.add(name, re.sub(r"^[A-Za-z-]+ +", "", to_text(value).strip()))

@@ -51,7 +51,10 @@ def _escaped_anyhow(value: str) -> str:
         percent = "".join(f"%(?:25)?{byte:02x}" for byte in mark.encode(errors="replace"))
         code = ord(mark)
         found = [rf"\\{{0,3}}{re.escape(mark)}", percent, rf"\\{{1,2}}u{code:04x}", f"&#0*{code};", f"&#x0*{code:x};"]
-        found += ["&[a-z]{2,4};"] * (mark in "&<>\"'") + ["[ +]", "%20"] * (mark in " +")
+        if mark in "&<>\"'":
+            found.append("&[a-z]{2,4};")
+        if mark in " +":
+            found += ["[ +]", "%20"]
         return f"(?i:{'|'.join(found)})"
 
     return "".join(ways(char) if _MARK.match(char) else re.escape(char) for char in value)
@@ -68,9 +71,7 @@ class Secrets:
         return bool(self._labels)
 
     def add(self, label: str, value: str) -> None:
-        if not value.strip():
-            return
-        if value in self._labels:
+        if not value.strip() or value in self._labels:
             return
         while label in self._values and not label.endswith("_token"):  # `reveal` needs each to have its own
             label += "'"
@@ -98,7 +99,9 @@ class Secrets:
             return f"[{label}]" if is_literal or not literals_only else found[0]
 
         text = self._matcher().sub(name, text)
-        for pattern, label in () if literals_only else self._with_marks.items():
+        if literals_only:
+            return text
+        for pattern, label in self._with_marks.items():
             text = f"[{label}]".join(re.split(pattern, text))
         return text
 

@@ -16,6 +16,7 @@ BASE = "\0base"
 """Under this name is the address that a link in a reply came from."""
 
 _UNRESERVED = re.compile(r"[A-Za-z0-9_~-][A-Za-z0-9_.~-]*")
+_PAST_THE_HOST = re.compile(r"\w+://[^/?]*[/?]")
 _LEFT_OUT = "\0"
 _EMPTY = "\1"
 _BAD_SEGMENT = re.compile(r"/(?:\x01*\.){0,2}\x01+\.?(?=/|$)")
@@ -61,10 +62,14 @@ class UrlTemplate:
             self._link = parts[0].evaluate
             self.build = self._follow_link
             return
-        shape = ""
+        shape = ""  # the URL with a stand-in for each value
         for part in parts:
-            self._pieces.append(part if isinstance(part, str) else self._encoder(part, shape))
-            shape += part if isinstance(part, str) else "http://token" if not shape and part.names == {"token"} else "0"
+            if isinstance(part, str):
+                self._pieces.append(part)
+                shape += part
+            else:
+                self._pieces.append(self._encoder(part, shape))
+                shape += "http://token" if not shape and part.names == {"token"} else "0"
         try:
             origin = origin_of(shape)
         except ValueError as error:
@@ -72,14 +77,14 @@ class UrlTemplate:
             raise compiler.document.error(place, why) from None
         if self.fixed:
             self.build = lambda names: self.prefix
-        if shape == self.prefix or re.match(r"\w+://[^/?]*[/?]", self.prefix):
+        if shape == self.prefix or _PAST_THE_HOST.match(self.prefix):
             self.origin = origin
 
     def _encoder(self, part: Expression, before: str) -> Evaluate:
         evaluate = part.evaluate
         if part.names == {"token"}:
             return lambda names: to_text(evaluate(names))
-        in_query, in_host = "?" in before, not re.match(r"\w+://[^/?]*[/?]", before)
+        in_query, in_host = "?" in before, not _PAST_THE_HOST.match(before)
 
         def encoded(names: Names) -> str:
             value = evaluate(names)
@@ -126,7 +131,9 @@ def _merge_constants(parts: list[str | Expression]) -> list[str | Expression]:
             value = part.evaluate({})
             part = "" if value is OMIT else to_text(value).strip()
         if isinstance(part, str) and merged and isinstance(last := merged[-1], str):
-            merged[-1] = (last.removesuffix("/") if part.startswith("/") and not last.endswith("//") else last) + part
+            if part.startswith("/") and not last.endswith("//"):  # a base URL may end in a slash, or not
+                last = last.removesuffix("/")
+            merged[-1] = last + part
         else:
             merged.append(part)
     return merged

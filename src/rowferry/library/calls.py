@@ -64,18 +64,19 @@ def _take_job(job: JobLike, settings: dict[str, Any]) -> Job:
         raise JobError(f"`name` must be usable as a file's name, and '{name}' is not.")
     loaded = Job.from_data(job, name or "job", Path(folder or "."), env)
     if name is None:
-        # Two jobs must not share a memory merely because neither has a name.
-        reads = [
-            level.spec.http.url if level.spec.http else level.spec.query for s in loaded.streams for level in s.levels
-        ]
-        output = loaded.spec.output
-        places = [
-            reads,
-            [(step.method, step.spec.url) for step in loaded.steps],
-            output and (output.file, output.table),
-        ]
-        loaded.name = f"job-{hashlib.sha256(to_json(places)).hexdigest()[:8]}"
+        loaded.name = _name_from_addresses(loaded)
     return loaded
+
+
+def _name_from_addresses(job: Job) -> str:
+    """Two jobs must not share a memory merely because neither has a name."""
+    inputs, output = [level.spec for stream in job.streams for level in stream.levels], job.spec.output
+    places = [
+        [source.http.url if source.http else source.query for source in inputs],
+        [(step.method, step.spec.url) for step in job.steps],
+        output and (output.file, output.table),
+    ]
+    return f"job-{hashlib.sha256(to_json(places)).hexdigest()[:8]}"
 
 
 def _options(settings: dict[str, Any], allowed: Any, host: Blocking | Awaiting) -> Options:
@@ -105,7 +106,8 @@ async def _heeding(work: Coroutine[Any, Any, Summary], options: Options) -> Summ
             try:
                 callback(news)
             except Exception as error:
-                errors[:] = errors or [error]
+                if not errors:
+                    errors.append(error)
                 options.stop.request()
 
         return call
