@@ -1,5 +1,6 @@
 """How large a template may make a value. The filters and methods that can grow one are checked before they run."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sized
 from decimal import Decimal
@@ -48,12 +49,18 @@ def _flattened(values: Iterable[Any]) -> Iterator[Any]:
             yield value
 
 
+@functools.lru_cache(maxsize=16)
+def _takes_widths(pattern: str) -> bool:
+    """Whether the format takes widths from its arguments. It checks those that it spells out."""
+    specifications = " ".join(percent or braces for percent, braces in _SPECIFICATION.findall(pattern))
+    _check_width(sum(map(int, re.findall(r"\d+", specifications))))
+    return "*" in specifications or "{" in specifications
+
+
 def check_format(pattern: Any, /, *arguments: Any, **named: Any) -> None:
     """For both % and {} formats."""
-    specifications = " ".join(percent or braces for percent, braces in _SPECIFICATION.findall(str(pattern)))
-    _check_width(sum(map(int, re.findall(r"\d+", specifications))))
-    takes_widths = "*" in specifications or "{" in specifications
-    for value in _flattened([*arguments, *named.values()]):
+    takes_widths = _takes_widths(str(pattern))
+    for value in _flattened((*arguments, *named.values())):
         _check_digits(value)
         if takes_widths and isinstance(value, int | Decimal):
             _check_width(abs(int(value)))
