@@ -139,6 +139,16 @@ def test_nesting_and_numbers_in_a_file(work, api):
     assert ["out of range" in error for error in errors(work).values()].count(True) == len(TOO_LONG)
 
 
+@pytest.mark.parametrize("name", ["out.csv", "out.xlsx", "out.parquet"])
+def test_values_at_the_limits_can_be_written_and_read_again(work, name):
+    values = ["1e999999999", "1e-999999999", "9" * 4000, nested(199)]
+    work.write("a.jsonl", "\n".join(f'{{"v":{value}}}' for value in values))
+    for source, target in (("a.jsonl", name), (name, "back.csv")):
+        work.job({"input": {"file": source}, "output": {"file": target}})
+        run(work, 0)
+    assert [row["v"] for row in work.csv("back.csv")] == values
+
+
 # Replies
 
 
@@ -294,16 +304,27 @@ print('{"type":"CATALOG","catalog":{"streams":[{"name":"s"}]}}' if sys.argv[1] =
 """
 
 
-@pytest.mark.parametrize("depth", [200, 201, 970, 100_000])
-def test_nesting_in_a_connectors_records(work, depth):
-    work.write("says", '{"type":"RECORD","record":{"stream":"s","data":' + nested(depth) + "}}")
-    work.job({"input": {"airbyte": {"command": [sys.executable, "-S", "c.py"]}}, "output": {"file": "out.jsonl"}})
+def connect(work, row):
+    work.write("says", '{"type":"RECORD","record":{"stream":"s","data":' + row + "}}")
     work.write("c.py", CONNECTOR)
-    if depth == 200:
-        run(work, 0)
-        assert (work.path / "out.jsonl").read_text().strip() == nested(200)
-    else:
-        run(work, 3, "RECORD", NESTING)
+    work.job({"input": {"airbyte": {"command": [sys.executable, "-S", "c.py"]}}, "output": {"file": "out.jsonl"}})
+
+
+def test_a_connectors_record_of_200_levels_arrives(work):
+    connect(work, nested(200))
+    run(work, 0)
+    assert (work.path / "out.jsonl").read_text().strip() == nested(200)
+
+
+@pytest.mark.parametrize("depth", [201, 970, 100_000])
+def test_a_deeper_record_halts_the_run(work, depth):
+    connect(work, nested(depth))
+    run(work, 3, "RECORD", NESTING)
+
+
+def test_a_record_of_too_many_values_halts_the_run(work):
+    connect(work, '{"v":[' + "{}," * 15_000_000 + "{}]}")
+    run(work, 3, "over 5,000,000 values", "Leave that stream out")
 
 
 # The job file

@@ -47,9 +47,7 @@ class _Pipe:
         assert file is not None
         self._descriptor, self.rest = file.fileno(), bytearray()
         if sys.platform == "win32" and sys.version_info < (3, 12):
-            raise JobError(
-                "on Windows, a connector can be run only by Python 3.12 or later. Install rowferry with that."
-            )
+            raise JobError("on Windows, connectors need Python 3.12 or later. Install rowferry with that.")
         else:  # noqa: RET506 (mypy skips a branch for another platform, but not what follows one)
             os.set_blocking(self._descriptor, False)
         if sys.platform == "linux":

@@ -9,7 +9,7 @@ from msgspec import Struct, field
 
 from rowferry.core.errors import ReadError
 from rowferry.core.values import exact_number
-from rowferry.http.reply import MAX_DEPTH, TOO_DEEP, is_too_deep
+from rowferry.http.reply import MAX_DEPTH, MAX_VALUES, TOO_DEEP, has_too_many_values, is_too_deep
 
 
 class Record(Struct, gc=False):
@@ -113,6 +113,8 @@ _MATTERS = re.compile(rb'"type"\s*:\s*"(RECORD|STATE|CATALOG|CONTROL|TRACE)"')
 
 
 def decode(lines: bytes) -> list[Message]:
+    if has_too_many_values(lines):  # they come a megabyte at a time, so one line is the cause
+        raise ReadError(f"the connector wrote a line of over {MAX_VALUES:,} values. Leave that stream out.")
     with suppress(*_UNREADABLE):
         messages = _decoder.decode_lines(lines)
         if not is_too_deep(lines, _MESSAGE_DEPTH):

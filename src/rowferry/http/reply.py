@@ -61,6 +61,12 @@ def is_too_deep(json: bytes, limit: int = MAX_DEPTH) -> bool:
     return bool(brackets)
 
 
+def has_too_many_values(json: bytes) -> bool:
+    """An estimate, made before decoding: marks inside strings count too."""
+    is_long_structure = len(json) > MAX_VALUES and json.lstrip().startswith((b"[", b"{"))
+    return is_long_structure and sum(map(json.count, b",[{")) > MAX_VALUES
+
+
 def text_of(reply: Reply) -> str:
     import webencodings
 
@@ -81,7 +87,7 @@ def body_of(reply: Reply) -> Any:
 
 
 def _parse(json: bytes) -> Any:
-    if len(json) > MAX_VALUES and json.lstrip().startswith((b"[", b"{")) and sum(map(json.count, b",[{")) > MAX_VALUES:
+    if has_too_many_values(json):
         return _unreadable(json, f"holds over {MAX_VALUES:,} values. Ask for less at once.")
     try:
         value = from_json(json)
