@@ -3,9 +3,7 @@
 import csv
 import datetime
 import gzip
-import io
 import json
-import sys
 import zipfile
 from decimal import Decimal
 from pathlib import Path
@@ -17,9 +15,10 @@ import xlsxwriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rowferry.connectors.input_file import MAX_DEPTH, MAX_ROW_CHARS
+from rowferry.connectors.input_file import MAX_ROW_CHARS
 from rowferry.connectors.read import find_files, read_files
 from rowferry.core.errors import InputError, JobError
+from rowferry.core.json_limits import MAX_DEPTH
 from rowferry.core.values import to_json
 
 SPECTRUM = Path(__file__).parents[2] / "shared" / "data" / "csv-spectrum"
@@ -281,8 +280,8 @@ def test_the_limit_on_cells_covers_all_sheets(tmp_path):
     with xlsxwriter.Workbook(path := tmp_path / "a.xlsx") as book:
         for sheet in (book.add_worksheet(), book.add_worksheet()):
             sheet.write("A1", "id")
-            sheet.write("O1000000", "x")
-    with pytest.raises(InputError, match="past 20,000,000 cells"):
+            sheet.write("AD1000000", "x")
+    with pytest.raises(InputError, match="past 40,000,000 cells"):
         rows(path)
 
 
@@ -298,9 +297,9 @@ def test_a_far_off_cell_is_found_whatever_the_order_of_its_attributes(tmp_path):
 
 def test_a_long_text_counts_for_each_cell_that_holds_it(tmp_path):
     long, short = [["x" * 32_000]], [["y"]]
-    assert len(rows(workbook(tmp_path / "a.xlsx", Data=[["v"], *long, *short * 20_000]))) == 20_001
+    assert len(rows(workbook(tmp_path / "a.xlsx", Data=[["v"], *long, *short * 40_000]))) == 40_001
     with pytest.raises(InputError, match="unpacks to more than"):
-        rows(workbook(tmp_path / "b.xlsx", Data=[["v"], *long * 20_000]))
+        rows(workbook(tmp_path / "b.xlsx", Data=[["v"], *long * 40_000]))
 
 
 def parquet(path, names, *columns):
@@ -359,11 +358,12 @@ def test_parquet_values(tmp_path, save):
     )
 
 
-def test_standard_input_needs_a_format(monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(CLEAN.encode()))))
-    with pytest.raises(InputError, match="input.format"):
-        list(read_files(None, wanted=()))
-    assert next(read_files(None, wanted=(), format="csv")).rows == PEOPLE
+def test_standard_input_needs_a_format(work):
+    for said, code in (({}, 2), ({"format": "csv"}, 0)):
+        work.job({"input": {"file": "-", **said}, "output": {"file": "out.jsonl"}})
+        finished = work.run("run", "job.yaml", stdin=CLEAN)
+        assert (finished.code, "input.format" in finished.err) == (code, bool(code))
+    assert work.jsonl("out.jsonl") == PEOPLE
 
 
 def test_finding_files(tmp_path):

@@ -14,7 +14,7 @@ from harness import DROP, Finished
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rowferry.http.reply import is_too_deep
+from rowferry.core.json_limits import is_too_deep
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux applies RLIMIT_DATA to all of the heap")
 
@@ -124,9 +124,23 @@ def test_a_workbook_that_unpacks_hugely_is_refused(work, api):
     with xlsxwriter.Workbook(work.path / "a.xlsx") as book:
         sheet = book.add_worksheet()
         sheet.write("A1", "v")
-        sheet.write("XFD1000000", 1)
-    run(work, 2, "a.xlsx", "column XFD and row 1000000", "Delete stray cells")
+        sheet.write("CL1000000", 1)
+    run(work, 2, "a.xlsx", "column CL and row 1000000", "Delete stray cells")
     assert not api.requests
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_a_row_of_ten_million_values_is_refused(work, api, name):
+    row = '{"v":[' + "{}," * 10_000_000 + "{}]}"
+    send(work, api, name, row if name == "a.jsonl" else f"[{row}]")
+    run(work, 2, f"{name}, line 1", "over 5,000,000 values")
+
+
+@pytest.mark.parametrize("value", ["1e999999999", "9" * 4000], ids=["exponent", "digits"])
+def test_a_cursor_that_is_too_great_fails_its_partition(work, api, value):
+    api.handler = lambda request: (200, f'[{{"v":{value}}}]'.encode())
+    pull(work, api, each=[1], incremental={"cursor": "row.v", "lookback": 5})
+    run(work, 3, "the cursor value")
 
 
 def test_nesting_and_numbers_in_a_file(work, api):

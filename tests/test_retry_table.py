@@ -245,5 +245,9 @@ def test_no_reply_is_odd_enough_to_break_the_run(work, api):
     prepare(
         work, api.url, len(replies), {"rules": [rule]}, output={"file": "o.jsonl", "columns": {"a": "{{ body.a }}"}}
     )
-    expect(work.run("run", "job.yaml"), 1)
+    finished = work.run("run", "job.yaml")
+    for _ in range(6 * len(kinds)):  # the value for `a` is there, but is past a limit: that must not pass in silence
+        assert finished.code == 3 and "succeeded, but the reply" in finished.err
+        finished = work.run("resume")
+    expect(finished, 1)
     assert list(work.outcomes().values())[:-4] == ["succeeded", "failed"] * len(bodies) * len(kinds)

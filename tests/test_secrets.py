@@ -147,3 +147,10 @@ def test_a_link_to_another_origin_is_not_followed(work, api, redirected):
         finished = work.run("run", "job.yaml")
     assert [request.path for request in other.requests] == ["/"] * redirected
     expect(finished, 1)
+
+
+@pytest.mark.parametrize("length", [14, 300])
+def test_an_error_in_the_job_does_not_quote_a_credential(work, api, length):
+    prepare(work, api.url, 1, {"auth": {"bearer": "{{ (env.CREDS | from_json).token }}"}})
+    refused = work.run("validate", "job.yaml", env={"CREDS": '{"token": "' + ("s3cret" * 50)[:length]})
+    assert (refused.code, "[env.CREDS]" in refused.err, "s3cret" in refused.err) == (2, True, False)

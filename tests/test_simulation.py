@@ -56,7 +56,7 @@ def position_before_rows(monkeypatch):
 
 
 def no_fence(monkeypatch):
-    monkeypatch.setattr(OwnedLane, "write", lambda lane, statements: lane._db.write(statements))
+    monkeypatch.setattr(OwnedLane, "write", lambda lane, *what: lane._db.write(*what))
 
 
 def intents_far_ahead(monkeypatch):

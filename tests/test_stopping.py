@@ -139,3 +139,13 @@ def test_the_live_display_says_that_it_is_stopping(work, api):
     os.close(screen)
     os.close(terminal)
     assert process.returncode == 130
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_standard_input_is_open_gives_its_exit_code(work, api, number):
+    prepare(work, api.url, None, input={"file": "-", "format": "csv"})
+    command = [sys.executable, "-m", "rowferry", "run", "job.yaml"]
+    with subprocess.Popen(command, cwd=work.path, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        wait_for(lambda: list(work.path.glob(".rowferry/runs/*/checkpoint.json")))
+        process.send_signal(number)
+        assert (process.wait(60), b"Fatal" in process.stderr.read()) == (128 + number, False)

@@ -164,7 +164,7 @@ def installed(disk: Disk, block_rows: int) -> Iterator[None]:
         replace(directory, "sync_folder", lambda folder: None)
         replace(directory, "RESERVE_BYTES", 1)
         replace(directory, "secrets", SimpleNamespace(token_hex=lambda size: world.random.randbytes(size).hex()))
-        replace(ledger, "os", SimpleNamespace(fsync=disk.fsync))
+        replace(ledger, "sync", disk.fsync)
         replace(begin, "locked", lambda *_: nullcontext())
         replace(directory, "is_locked", lambda path: False)
         replace(checkpoint, "threading", SimpleNamespace(Thread=thread))

@@ -10,9 +10,9 @@ import msgspec
 from msgspec import Struct
 
 from rowferry.core.errors import JobError
+from rowferry.core.json_limits import is_too_deep
 from rowferry.core.values import from_json, from_json_lines
 from rowferry.core.wire import METHODS
-from rowferry.http.reply import is_too_deep
 from rowferry.job.document import MAX_DEPTH
 
 _SHORT = {"X": "request", "H": "header", "d": "data", "u": "user", "G": "get", "I": "head", "b": "cookie"}

@@ -94,7 +94,7 @@ def _next_steps(summary: Summary) -> list[tuple[str, str]]:
         steps.append((f"rowferry resume{run}", "go on from here"))
     if summary.failed and summary.state != "running":
         steps.append((f"rowferry export{run} --only failed -o failed.csv", "the failed rows, to correct"))
-        if sends and job_file and not summary.stopped_early:
+        if sends and job_file and not summary.stopped_early and len(summary.streams) < 2:
             job = for_shell(short(directory.resolve(job_file)))
             steps.append((f"rowferry run {job} --input failed.csv", "send the corrected rows"))
         if sends:

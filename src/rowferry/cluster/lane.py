@@ -142,7 +142,7 @@ def _load_job(order: Order, env: Collection[str], cleanup: AsyncExitStack) -> Jo
     data = from_json(order.job)
     if order.ca_pem is not None:
         ca_file = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "ca.pem")
-        ca_file.write_text(order.ca_pem)
+        ca_file.write_text(order.ca_pem, "latin-1")
         data["execution"]["tls"]["ca_file"] = str(ca_file)
     job = Job(Document(order.record.job_name, data), Path.cwd(), None, AllowedOnly(env))
     refuse_stored_credentials(job)
@@ -170,7 +170,7 @@ class _LaneMover(Mover):
             await self.halting(self._deliver(order.has_succeeded))
 
     async def _read(self, until: float) -> None:
-        self.make_streams(KeyMemory(self.store.db), None)
+        self.make_streams(KeyMemory(self.store.db))
         if guard := self.screens.keys:  # the copy of the job's memory does not have this run's own results
             for entry in self.store.entries({}):
                 guard.add_met(result for result in entry.results if result.retries >= 0)

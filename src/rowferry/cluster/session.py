@@ -90,7 +90,7 @@ class ClusterSession(Session):
             if self.job.keyed and self.job.steps and self.store.has_waiting() and not self.record.again:
                 self.lane.write(self.memory.keys.copy())
             ca_file = self.job.fixed_text(self.job.spec.execution.tls.ca_file)
-            ca_pem = (self.job.folder / ca_file).read_text() if ca_file else None
+            ca_pem = (self.job.folder / ca_file).read_text("latin-1") if ca_file else None
             job, replaced = to_json(self.job.document.data).decode(), self.inputs.replaced
             order = Order(job, ca_pem, self.record, self.concurrency, until, replaced, delivers, self._has_succeeded)
             self.lane.write([self.store.noting("order", order), self.store.noting("control", Control())])

@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct, field
 
 from rowferry.core.errors import ReadError
+from rowferry.core.json_limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, has_too_many_values, is_too_deep
 from rowferry.core.values import exact_number
-from rowferry.http.reply import MAX_DEPTH, MAX_VALUES, TOO_DEEP, has_too_many_values, is_too_deep
 
 
 class Record(Struct, gc=False):

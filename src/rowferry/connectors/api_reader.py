@@ -1,7 +1,7 @@
 """The API source: one partition, page by page."""
 
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 from urllib.parse import urljoin
 
@@ -29,6 +29,16 @@ REMEMBERED_PAGES = 10_000
 
 def _nothing(value: Any) -> bool:
     return value is None or value is False or isinstance(value, Missing) or value in ("", [], {})
+
+
+def _field_names(value: Any) -> Iterator[str]:
+    for name, item in value.items() if isinstance(value, dict) else ():
+        yield name
+        yield from _field_names(item)
+
+
+def _loosely(name: str) -> str:
+    return name.casefold().replace("_", "").replace("-", "")
 
 
 class _Circling(ReadError, TokenRefused):
@@ -71,6 +81,7 @@ class ApiSource:
         self._level, self._plan, self._caller, self._parent_origin = level, level.request, caller, parent_origin
         used = {name for compiler in level.compilers for name in compiler.names}
         self._endpoint = endpoint_for(level.request, caller, {"body", "now", *used})
+        self._has_warned = False
         self._endpoint.check = self._find_records
         self._endpoint.risk = retry.IDEMPOTENT if level.request.spec.idempotent is not False else retry.UNSAFE
 
@@ -78,6 +89,7 @@ class ApiSource:
         names, token, guard = names_for(partition), partition.token, _LoopGuard()
         names[BASE] = self._parent_origin
         is_stored, began = token is not None, partition.began
+        is_later_page = is_stored
         guard.check_token(token)
         while True:
             asked_at = self._caller.clock.monotonic()
@@ -99,6 +111,9 @@ class ApiSource:
             if self._level.position and not _nothing(position := self._level.position(names)):
                 page.position = position
             page.token = token = self._next_token(names, answer)
+            if token is None and not is_later_page and not self._level.more:
+                page.message = self._misspelling(names)
+            is_later_page = True
             page.last, is_stored = token is None, False
             guard.check_token(token)
             yield page
@@ -135,6 +150,18 @@ class ApiSource:
             return urljoin(reply.url, to_text(token)) if level.next_url else token
         if level.more:
             raise ReadError("`paginate.while` says that there is more, but the reply names no next page.")
+        return None
+
+    def _misspelling(self, names: Names) -> str | None:
+        """A first page that names no other is ordinary, unless it has a field that is spelt nearly like the job's."""
+        following = self._level.next or self._level.next_url
+        if following is None or self._has_warned or not isinstance(missing := following(names), Missing):
+            return None
+        wanted = str(missing.missing_name)
+        for name in _field_names(names["body"]):
+            if name != wanted and _loosely(name) == _loosely(wanted):
+                self._has_warned = True
+                return f"`paginate` names '{wanted}', and the reply has '{name}', so only its first page was read."
         return None
 
     def _find_records(self, names: Names) -> str | None:

@@ -1,6 +1,7 @@
 """The API sink, one row to a request: it turns what the steps came to into results."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -22,8 +23,14 @@ def names_of(row: Row) -> Names:
 
 
 def placeholder(row: Row, job: Job) -> bytes:
-    """With `keep_input`, the output row of a row that has no values of its own."""
-    return to_json(row.data | {name: None for name in job.columns if name not in row.data})
+    """With `keep_input`, the output row of a row that has no reply."""
+    values, names = dict(row.data), names_of(row)
+    for name, evaluate in job.columns.items():
+        values[name] = None
+        if name in job.row_columns:
+            with suppress(RowError):
+                values[name] = None if (value := evaluate(names)) is OMIT else value
+    return to_json(values)
 
 
 class RowSender:
@@ -36,6 +43,7 @@ class RowSender:
         self._job, self._caller, self._breaker, self._stop = job, caller, breaker, stop
         self._steps = Steps(job, caller, run_id)
         self._output = job.spec.output
+        self._never_filled: set[str] | None = None
         self._says_little = not job.keyed and job.spec.output is None and not job.has_streams
 
     async def deliver(self, unit: Unit, desk: Desk) -> None:
@@ -56,6 +64,10 @@ class RowSender:
             for row in rows
             if (verdict := row.past.verdict)
         ]
+
+    def empty_columns(self) -> list[str]:
+        """The output's columns for which no reply had a value, as when a field's name is misspelt."""
+        return sorted(self._never_filled or ())
 
     def _count_refusal(self, verdict: Verdict) -> None:
         if reason := self._breaker.reason_to_halt(verdict):
@@ -89,4 +101,8 @@ class RowSender:
                 # The row was applied, and must be recorded so. Going on would lose every later row's value too.
                 values[name] = None
                 self._stop.halt(f"row {row.number} succeeded, but {self._caller.error_text(str(error))}")
+        if self._never_filled is None:
+            self._never_filled = self._job.columns.keys() - self._job.row_columns
+        if self._never_filled:
+            self._never_filled = {name for name in self._never_filled if values[name] is None}
         return to_json(values)

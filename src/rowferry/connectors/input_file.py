@@ -10,12 +10,13 @@ import webencodings
 from msgspec import Struct
 
 from rowferry.core.errors import InputError, JobError
+from rowferry.core.json_limits import MAX_VALUES, TOO_DEEP
 
 MAX_ROW_CHARS = 32_000_000
 MAX_COLUMNS = 20_000
-MAX_DEPTH = 200
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters"
-TOO_DEEP = f"values are nested more than {MAX_DEPTH} deep. Flatten them."
+ROW_TOO_DEEP = f"values are {TOO_DEEP}. Flatten them."
+TOO_MANY_VALUES = f"the row holds over {MAX_VALUES:,} values. Split it."
 _CHUNK_BYTES = 1 << 16
 
 FORMATS = {name: name for name in ("csv", "tsv", "jsonl", "json", "xlsx", "parquet")} | {"ndjson": "jsonl"}

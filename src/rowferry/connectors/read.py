@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, cast
 
 from rowferry.connectors.export_cells import restore
 from rowferry.connectors.input_file import FORMATS, InputFile, format_of
@@ -94,9 +94,8 @@ def _origins(paths: list[Path] | None) -> Sequence[tuple[Path | None, str]]:
 
 
 def _open(path: Path | None, stack: ExitStack) -> IO[bytes]:
-    stream = sys.stdin.buffer if path is None else stack.enter_context(path.open("rb"))
-    if not hasattr(stream, "peek"):
-        stream = io.BufferedReader(cast(Any, stream))
+    # Not sys.stdin itself: a thread that is blocked in reading that makes Python abort when it exits.
+    stream = stack.enter_context(open(path or sys.stdin.fileno(), "rb", closefd=path is not None))  # noqa: SIM115
     if _first_bytes(stream).startswith(b"\x1f\x8b"):
         return cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=stream, mode="rb")))
     return stream

@@ -13,8 +13,8 @@ from typing import IO
 
 from rowferry.core.errors import InputError
 
-MAX_UNPACKED_BYTES = 500_000_000
-MAX_CELLS = 20_000_000
+MAX_UNPACKED_BYTES = 1_000_000_000
+MAX_CELLS = 40_000_000
 _COLUMN = re.compile(rb""" r=["']([A-Z]{1,3})\d[^<>]{0,200}+(?<!/)>""")
 _LAST_ROW = re.compile(rb""".* r=["'][A-Z]{1,3}(\d{1,9})[^<>]{0,200}+(?<!/)>""", re.DOTALL)
 _SHARED_TEXT = re.compile(rb"<(?:\w+:)?si\b")

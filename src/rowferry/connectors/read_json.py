@@ -4,18 +4,20 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import msgspec
 
-from rowferry.connectors.input_file import MAX_DEPTH, TOO_DEEP, InputFile
+from rowferry.connectors.input_file import ROW_TOO_DEEP, TOO_MANY_VALUES, InputFile
 from rowferry.connectors.read_json_items import Items
+from rowferry.core.json_limits import has_too_many_values, is_too_deep
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page
 from rowferry.core.values import Record, from_json, to_json
 
 _IS_ARRAY = " If the file is one array, or its rows span lines, set `input.format: json`."
-_ESCAPED_COLON = re.compile(r"\\u003[aA]")
+_ESCAPED_COLON = re.compile(rb"\\u003[aA]")
 
 
 def read_json_lines(file: InputFile) -> Iterator[Page]:
@@ -52,30 +54,32 @@ def _pages(all_texts: Iterator[str]) -> Iterator[Page]:
 
 
 def _decode(texts: list[str], places: list[int]) -> Page:
-    try:
-        rows = list(map(from_json, texts))
-        if set(map(type, rows)) == {dict} and not _may_repeat_keys("".join(texts), rows) and not _too_deep(texts, rows):
+    encoded = list(map(str.encode, texts))
+    whole = b"".join(encoded)
+    with suppress(msgspec.DecodeError, RecursionError):
+        rows = [] if has_too_many_values(whole) else list(map(from_json, encoded))
+        if set(map(type, rows)) == {dict} and not _may_repeat_keys(whole, rows) and not is_too_deep(whole):
             return Page(rows=rows, lines=places)
-    except (msgspec.DecodeError, RecursionError):
-        pass
     checked = [_decode_one(text) for text in texts]
     faults = {index: fault for index, (_, fault) in enumerate(checked) if fault}
     return Page(rows=[row for row, _ in checked], lines=places, faults=faults)
 
 
 def _decode_one(text: str) -> tuple[Record, str | None]:
+    if has_too_many_values(encoded := text.encode()):
+        return {}, TOO_MANY_VALUES
     try:
-        row = from_json(text)
+        row = from_json(encoded)
     except RecursionError:
-        return {}, TOO_DEEP
+        return {}, ROW_TOO_DEEP
     except msgspec.DecodeError as error:
         return {}, _describe(text, error)
     if type(row) is not dict:
         hint = _IS_ARRAY if type(row) is list else ""
         return {}, f'a row must be a JSON object, such as {{"id": 1}}, not {text.strip()[:40]}.{hint}'
-    if _too_deep([text], [row]):
-        return {}, TOO_DEEP
-    if _may_repeat_keys(text, [row]) and (repeated := _repeated_keys(text)):
+    if is_too_deep(encoded):
+        return {}, ROW_TOO_DEEP
+    if _may_repeat_keys(encoded, [row]) and (repeated := _repeated_keys(text)):
         return row, f"the key '{repeated[0][:60]}' appears twice in one object. Remove one."
     return row, None
 
@@ -95,9 +99,9 @@ def _describe(text: str, error: Exception) -> str:
     return f"this is not valid JSON: {reason}. Write the row as one whole object.{hint}"
 
 
-def _may_repeat_keys(text: str, rows: list[Record]) -> bool:
+def _may_repeat_keys(text: bytes, rows: list[Record]) -> bool:
     """A repeated key takes its colon with it, so rows that still have all the colons of their text had none."""
-    colons = text.count(":")
+    colons = text.count(b":")
     if colons == sum(map(len, rows)):
         return False
     return colons != to_json(rows).count(b":") or bool(_ESCAPED_COLON.search(text))
@@ -111,15 +115,3 @@ def _repeated_keys(text: str) -> list[str]:
 
     json.loads(text, object_pairs_hook=note, parse_float=len, parse_int=len)
     return repeated
-
-
-def _too_deep(texts: list[str], rows: list[Record]) -> bool:
-    if max(map(len, texts)) <= 2 * MAX_DEPTH:
-        return False
-    pairs = zip(texts, rows, strict=True)
-    level: list[Any] = [row for text, row in pairs if text.count("{") + text.count("[") > MAX_DEPTH]
-    for _ in range(MAX_DEPTH):
-        children = chain.from_iterable(value.values() if type(value) is dict else value for value in level)
-        if not (level := [child for child in children if type(child) in (dict, list)]):
-            return False
-    return True

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rowferry.connectors.input_file import MAX_ROW_CHARS, TOO_DEEP, TOO_LONG, InputFile
+from rowferry.connectors.input_file import MAX_ROW_CHARS, ROW_TOO_DEEP, TOO_LONG, TOO_MANY_VALUES, InputFile
+from rowferry.core.json_limits import MAX_VALUES, has_too_many_values
 
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _COMMA = re.compile(r",[ \t\r\n]*+(?=.)")
@@ -82,7 +83,7 @@ class Items:
             try:
                 end = _scan(self.text, self.at)[1]
             except RecursionError:
-                raise self.file.error(self._line(self.at), TOO_DEEP) from None
+                raise self.file.error(self._line(self.at), ROW_TOO_DEEP) from None
             except json.JSONDecodeError as error:
                 is_cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if not (is_cut and self._read_more()):
@@ -98,6 +99,8 @@ class Items:
         left = len(self.text) - self.at
         if left > MAX_ROW_CHARS:
             raise self.file.error(self._line(self.at), f"{TOO_LONG}. The file must be an array of smaller objects.")
+        if left > MAX_VALUES and has_too_many_values(self.text[self.at :].encode()):
+            raise self.file.error(self._line(self.at), TOO_MANY_VALUES)
         more, size = [], 0
         for _, piece in self.pieces:
             more.append(piece)

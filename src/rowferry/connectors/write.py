@@ -49,25 +49,22 @@ def stage_file(
     append: bool = False,
     for_people: bool = False,
 ) -> None:
-    """Writes the whole new content of `target` into `temporary`, durably. The caller renames it."""
+    """Writes the whole new content of `target` into `temporary`. The caller syncs and renames it."""
     check_target(target, append=append)
     is_gzip = target.name.lower().endswith(".gz")
     temporary.parent.mkdir(parents=True, exist_ok=True)
-    with temporary.open("wb") as file:
-        with ExitStack() as stack:
-            out: Any = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0)) if is_gzip else file
-            old = None
-            if target.exists():
-                shutil.copymode(target, temporary)
-                if append:
-                    stream: Any = stack.enter_context(gzip.GzipFile(target) if is_gzip else target.open("rb"))
-                    old = InputFile(stream, target.name, _format(target))
-            try:
-                _write(out, _format(target), blocks, columns, for_people, old)
-            except (InputError, gzip.BadGzipFile, zlib.error, EOFError) as error:
-                raise Halt(f"Cannot add to {target}; repair it or move it away, then resume. {error}") from None
-        file.flush()
-        os.fsync(file.fileno())
+    with temporary.open("wb") as file, ExitStack() as stack:
+        out: Any = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0)) if is_gzip else file
+        old = None
+        if target.exists():
+            shutil.copymode(target, temporary)
+            if append:
+                stream: Any = stack.enter_context(gzip.GzipFile(target) if is_gzip else target.open("rb"))
+                old = InputFile(stream, target.name, _format(target))
+        try:
+            _write(out, _format(target), blocks, columns, for_people, old)
+        except (InputError, gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise Halt(f"Cannot add to {target}; repair it or move it away, then resume. {error}") from None
 
 
 def write_stdout(

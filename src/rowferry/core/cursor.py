@@ -20,6 +20,7 @@ from rowferry.core.values import Record, to_text
 
 MAX_WINDOWS = 1_000_000
 
+_TOO_GREAT = 10**40
 _NUMBER = re.compile(r"-?\d{1,40}(\.\d+)?")
 _SORTS_AS_TEXT = re.compile(r"(?!\d\d?[/.-]\w{1,3}[/.-]\d)\S+|\d{4}.*")
 _UNPADDED_DATE = re.compile(r"\d{4}[/.-](\d[/.-]\d|\d\d[/.-]\d(?!\d))")
@@ -34,6 +35,8 @@ class Position(Struct, omit_defaults=True):
     """The windows that have been read, merged, in epoch seconds."""
     kind: str = ""
     """The key of `incremental` that it was kept for."""
+    floor: Any = None
+    """The rows below this cursor value are no longer remembered, so they must not be read again."""
 
 
 def _claimed(position: Position, kind: str) -> Position:
@@ -54,7 +57,7 @@ def rank(value: Any) -> Any:
             return Decimal(value)
         if _SORTS_AS_TEXT.fullmatch(value) and not _UNPADDED_DATE.match(value):
             return value
-    elif isinstance(value, int | Decimal) and not isinstance(value, bool):
+    elif isinstance(value, int | Decimal) and not isinstance(value, bool) and -_TOO_GREAT < value < _TOO_GREAT:
         return value
     raise ReadError(f"the cursor value '{to_text(value)[:80]}' has no certain order. Convert it, as with date(FORMAT).")
 
@@ -95,6 +98,10 @@ class Cursor:
         """Notes a page. Gives the indexes of the rows to keep (None for all), and a mark for `remembers`."""
         return None, None
 
+    def warning(self, partition: Partition, page: Page) -> str | None:
+        """About a page that has been observed."""
+        return None
+
     def close(self, partition: Partition, position: Position) -> Position:
         return position
 
@@ -134,8 +141,17 @@ class ValueCursor(Cursor):
     def __init__(self, read: Callable[[list[Record]], list[Any]], start: Any, lookback_seconds: float) -> None:
         """`read` gives each row's cursor value, or None."""
         self._read, self._start, self._lookback = read, start, lookback_seconds
+        self.keeps_floor = True
+        """Whether a lookback that has been made longer grows only as the position moves on."""
+        self._has_warned = False
 
     def state(self, position: Position) -> Any:
+        state = self._looking_back(position)
+        if self.keeps_floor and position.floor is not None and rank(state) < rank(position.floor):
+            return position.floor
+        return state
+
+    def _looking_back(self, position: Position) -> Any:
         if position.value is None or not self._lookback:
             return self._start if position.value is None else position.value
         ranked = rank(position.value)
@@ -172,6 +188,13 @@ class ValueCursor(Cursor):
             raise ReadError(f"{why}. Convert them, or use `rowferry state --reset` if the cursor changed.") from None
         return keep, None if None in values else top
 
+    def warning(self, partition: Partition, page: Page) -> str | None:
+        if self._has_warned or partition.highest is not None or not page.rows:
+            return None
+        self._has_warned = True
+        fields = ", ".join(page.rows[0])[:300]
+        return f"{partition.name}: no row of a page has a value for `incremental.cursor`. The fields are: {fields}."
+
     def close(self, partition: Partition, position: Position) -> Position:
         if partition.highest is None:
             return position
@@ -182,7 +205,9 @@ class ValueCursor(Cursor):
         elif isinstance(ranked, int | Decimal) and began < ranked / _ticks_per_second(ranked) < began + 86400:
             value = _spelled(began * _ticks_per_second(ranked), value)
         is_further = position.value is None or rank(value) > rank(position.value)
-        return replace(position, value=value) if is_further else position
+        position = replace(position, value=value) if is_further else position
+        state = self.state(position)
+        return replace(position, floor=None if state == self._start else state)
 
     def remembers(self, mark: Any, position: Position) -> bool:
         state = self.state(position)

@@ -112,6 +112,10 @@ class Bag(Protocol):
         """The indexes of the digests that it holds, each of which it then holds once less."""
 
 
+Seen = list[tuple[list[str] | None, Bag]]
+"""Rows that were read before: their digests, and the fields over which those were taken."""
+
+
 class Screen(Protocol):
     """Checks rows, and packs them for the spool."""
 
@@ -133,7 +137,11 @@ class Stream(Struct):
     levels: list[Level]
     cursor: Cursor
     screen: Screen
-    carried: Bag | None = None
+    identity: list[str] | None = None
+    """The fields by which a row that is read again is known. None for all of them."""
+    takes_repeats: bool = False
+    """Whether the target knows each key's last version itself, so that a row which comes twice does no harm."""
+    carried: Seen = []
     """Rows that an earlier run handed on, and that must not be taken in a second time."""
 
 
@@ -147,9 +155,12 @@ class Partitions(Protocol):
 
     def append(self, partition: Partition, blocks: list[Block], held: bool) -> None: ...
 
-    def saw(self, partition: Partition, mark: Any, digests: bytes) -> None: ...
+    def saw(self, partition: Partition, mark: Any, digests: bytes, fields: list[str] | None) -> None: ...
 
-    def seen(self, partition: Partition, overlaps: Callable[[Any], bool]) -> Bag | None: ...
+    def seen(self, partition: Partition, overlaps: Callable[[Any], bool]) -> Seen: ...
+
+    def forget_seen(self, partition: Partition, overlaps: Callable[[Any], bool]) -> None:
+        """Forgets what earlier partitions saw of this one's rows."""
 
     def advance(self, partition: Partition) -> None:
         """Saves how far it has come, and releases its held rows."""

@@ -50,7 +50,10 @@ class Intake:
                 items = await self._inbox.take_all(TICK_SECONDS)
                 for item in items:
                     self._route(item)
-                await self._store.commit_aside()
+                if any(isinstance(item, Found) for item in items):
+                    self._store.commit()  # so that these start before their generator has listed many more
+                else:
+                    await self._store.commit_aside()
                 if self._stop.requested:
                     cancel_at = min(cancel_at, self._clock.monotonic() + GRACE_SECONDS)
                     if self._stop.forced or self._clock.monotonic() >= cancel_at:
@@ -77,7 +80,7 @@ class Intake:
 
     def _start(self, partition: Partition, leaf: bool) -> asyncio.Task[None]:
         stream = self._streams[partition.stream]
-        seen = self._store.seen(partition, lambda mark: stream.cursor.overlaps(mark, partition)) if leaf else None
+        seen = self._store.seen(partition, lambda mark: stream.cursor.overlaps(mark, partition)) if leaf else []
         reader = Reader(stream, partition, seen, self._inbox)
         task = asyncio.create_task(reader.run(self._turns, self._stop, self._clock))
         task.add_done_callback(reader.send_sentinel)  # unlike `finally`, this runs for a task that never started
@@ -88,7 +91,7 @@ class Intake:
             case Records(partition, blocks, held, mark, digests):
                 self._store.append(partition, blocks, held)
                 if digests:
-                    self._store.saw(partition, mark, digests)
+                    self._store.saw(partition, mark, digests, self._streams[partition.stream].identity)
                 if not held:
                     self._store.advance(partition)
             case Found(generator, partitions, held):
@@ -124,12 +127,15 @@ class Intake:
             self._store.add(planned, leaf)
 
     def _close(self, partition: Partition) -> None:
-        cursor = self._streams[partition.stream].cursor
+        stream = self._streams[partition.stream]
+        cursor = stream.cursor
         if not cursor.incremental:
             self._store.close(partition, None)
             return
         position = cursor.close(partition, self._store.position(partition.scope))
         self._store.set_position(partition.scope, position)
+        if stream.takes_repeats:  # only this pass counts, or a row that changes back would be taken for a repeat
+            self._store.forget_seen(partition, lambda mark: cursor.overlaps(mark, partition))
         self._store.close(partition, lambda mark: cursor.remembers(mark, position))
 
     def _fail(self, partition: Partition, error: Exception) -> None:

@@ -1,13 +1,14 @@
 """The task that reads one partition: a generator if its rows are parents, else a reader."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import aclosing
 from itertools import repeat
 
 from msgspec.structs import replace
 from xxhash import xxh3_128_digest, xxh32_intdigest
 
-from rowferry.core.protocols import Bag, Clock, Stop, Stream
+from rowferry.core.protocols import Clock, Seen, Stop, Stream
 from rowferry.core.reading import Page, Partition
 from rowferry.core.rows import Block
 from rowferry.core.values import to_json_lines
@@ -15,12 +16,12 @@ from rowferry.engine.inbox import Failure, Found, GenerationDone, Inbox, Message
 
 
 class Reader:
-    def __init__(self, stream: Stream, partition: Partition, seen: Bag | None, inbox: Inbox) -> None:
+    def __init__(self, stream: Stream, partition: Partition, seen: Seen, inbox: Inbox) -> None:
         self.partition = partition
         self.complete = False
         self._stream, self._inbox = stream, inbox
         self._level = stream.levels[partition.level]
-        self._bags = [bag for bag in (seen, stream.carried) if bag]
+        self._bags = [*seen, *stream.carried]
 
     async def run(self, turns: asyncio.Semaphore, stop: Stop, clock: Clock) -> None:
         partition, opened_at = self.partition, clock.wall()
@@ -63,6 +64,8 @@ class Reader:
             return
         cursor = self._stream.cursor
         keep, mark = cursor.observe(partition, page)
+        if warning := cursor.warning(partition, page):
+            await self._inbox.put(Message(warning), 1, len(warning))
         page = page if keep is None else page.select(keep)
         lines, digests = None, list[bytes]()
         # Rows that cannot come twice need no digests: held rows are discarded if their partition starts again.
@@ -72,15 +75,25 @@ class Reader:
         await self._put_records(Records(replace(partition), blocks, held, mark, b"".join(digests)))
 
     def _without_seen(self, page: Page) -> tuple[Page, bytes | None, list[bytes]]:
-        lines: bytes | None = to_json_lines(page.rows)
-        seed = xxh32_intdigest(page.stream.encode()) if page.stream else 0  # equal rows of two streams are two rows
-        digests = list(map(xxh3_128_digest, (lines or b"").split(b"\n")[:-1], repeat(seed)))
-        for bag in self._bags:
-            if again := bag.take(digests):
-                keep = [index for index in range(len(digests)) if index not in again]
-                page, lines, digests = page.select(keep), None, [digests[index] for index in keep]
-        return page, lines, digests
+        """The new rows, their lines if those are at hand, and the digests to remember."""
+        lines, identity = to_json_lines(page.rows), self._stream.identity
+        digests = _digests(page, lines, identity)
+        keep: Sequence[int] = range(len(digests))
+        for fields, bag in self._bags:
+            theirs = digests if fields == identity else _digests(page, lines, fields)
+            if again := bag.take([theirs[index] for index in keep]):
+                keep = [index for at, index in enumerate(keep) if at not in again]
+        if len(keep) == len(digests):
+            return page, lines, digests
+        return page.select(keep), None, digests if self._stream.takes_repeats else [digests[index] for index in keep]
 
     async def _put_records(self, records: Records) -> None:
         blocks: list[Block] = records.blocks
         await self._inbox.put(records, sum(block.size for block in blocks) + 1, sum(len(b.lines) for b in blocks))
+
+
+def _digests(page: Page, lines: bytes, fields: list[str] | None) -> list[bytes]:
+    if fields:
+        lines = to_json_lines([list(map(row.get, fields)) for row in page.rows])
+    seed = xxh32_intdigest(page.stream.encode()) if page.stream else 0  # equal rows of two streams are two rows
+    return list(map(xxh3_128_digest, lines.split(b"\n")[:-1], repeat(seed)))

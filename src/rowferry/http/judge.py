@@ -72,6 +72,8 @@ def judge(
     rule_fault = ""
     try:
         if endpoint.rules and (rule := retry.first_match(endpoint.rules, status, names)):
+            if rule.then != retry.SUCCEED and 200 <= status < 300 and _is_cut_off(reply, names):
+                return Trouble(retry.DOUBT, "bad_reply", f"The reply is not whole JSON: {_describe(reply)}", reply)
             return None if rule.then == retry.SUCCEED else _by_rule(rule, reply, names, policy, clock)
     except RowError as error:
         rule_fault = f"A rule could not be applied: {error} "
@@ -86,6 +88,12 @@ def judge(
     action = policy.for_status(status, wait is not None)
     wait = wait if policy.respect_retry_after and action != retry.THROTTLE else None
     return Trouble(action, retry.classify(status), rule_fault + _describe(reply), reply, wait)
+
+
+def _is_cut_off(reply: Reply, names: dict[str, Any]) -> bool:
+    """To a rule, every field of such a body is missing, which says nothing of what the server did."""
+    is_json = "json" in (reply.headers.get("content-type") or "")
+    return is_json and isinstance(names.get("body"), str) and reply.body.lstrip().startswith((b"{", b"["))
 
 
 def _by_rule(rule: Rule, reply: Reply, names: dict[str, Any], policy: Policy, clock: Clock) -> Trouble:

@@ -12,12 +12,13 @@ import msgspec
 
 from rowferry.core import values
 from rowferry.core.errors import RowError
+from rowferry.core.json_limits import TOO_DEEP, is_too_deep
 from rowferry.core.times import from_epoch, parse_time
 from rowferry.core.values import to_text
+from rowferry.job.secrets import QUOTED_CHARACTERS
 
 EXACT = Context(prec=200, Emax=1000, Emin=-1000)
 MAX_DIGITS = 200
-MAX_JSON_DEPTH = 200
 
 _PLAIN = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?")
 _NUMBER = {
@@ -38,7 +39,7 @@ def _refuse(value: Any, what: str, advice: str = "Correct the value.") -> RowErr
     text = to_text(value)
     if not text.strip():
         return RowError(f"an empty value is not {what}. Fill it in, or add `if row.COLUMN != '' else omit`.")
-    return RowError(f"'{text[:80]}' is not {what}. {advice}")
+    return RowError(f"'{text[:QUOTED_CHARACTERS]}' is not {what}. {advice}")
 
 
 def _read_number(text: str, mark: str) -> Decimal | None:
@@ -160,24 +161,13 @@ def from_json(value: Any) -> Any:
         return value
     try:
         parsed = values.from_json(value)
-        if len(value) <= 2 * MAX_JSON_DEPTH or not _is_too_deep(parsed):
+        if not is_too_deep(value.encode()):
             return parsed
     except msgspec.DecodeError as error:
         raise _refuse(value, "JSON", f"{error}.") from None
     except RecursionError:
         pass
-    raise RowError(f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep. Flatten it, or leave it as text.")
-
-
-def _is_too_deep(value: Any, levels_left: int = MAX_JSON_DEPTH) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    if not levels_left:
-        return True
-    for item in value.values() if isinstance(value, dict) else value:
-        if type(item) in (dict, list) and _is_too_deep(item, levels_left - 1):
-            return True
-    return False
+    raise RowError(f"the JSON is {TOO_DEEP}. Flatten it, or leave it as text.")
 
 
 FILTERS: dict[str, Callable[..., Any]] = {

@@ -1,5 +1,6 @@
 """A job file as plain data, with the line of every key, and its check against the spec's types."""
 
+import copy
 import re
 from collections.abc import Mapping
 from decimal import Decimal
@@ -70,6 +71,12 @@ class Document:
     def of(cls, name: str, data: Mapping[str, Any]) -> "Document":
         document = cls(name)
         document.data = document._exact(data, ())
+        return document
+
+    def only_reading(self) -> "Document":
+        """The same input, with no request and no output."""
+        document = copy.copy(self)
+        document.data = {key: value for key, value in self.data.items() if key in ("input", "execution", "retry")}
         return document
 
     def error(self, place: Place, message: str) -> JobError:

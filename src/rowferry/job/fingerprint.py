@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from rowferry.core.retry import IDEMPOTENT
 from rowferry.core.values import to_sorted_json
 from rowferry.job import spec
 from rowferry.job.inputs import ConnectorPlan, is_credential, leaves
@@ -14,6 +15,7 @@ from rowferry.job.job import Job
 from rowferry.job.request import RequestPlan
 from rowferry.job.secrets import SECRET_LENGTH, names_credential
 
+_MAY_BE_SECRET = re.compile(r"tok|key|secret|pass|pwd?$|auth|cred|hook|sig|session|jwt|bearer|(^|_)pat$", re.I)
 _NAMES_HOST = re.compile(r"(.*_)?(host|url|domain|subdomain|database)")
 
 
@@ -57,6 +59,41 @@ def job_fingerprint(job: Job) -> str:
     text = to_sorted_json(described).decode()
     settings = {name: value for name, value in job.env.used.items() if len(value) < SECRET_LENGTH and name in text}
     return _digest([job.secrets.mask(text, literals_only=True), settings])
+
+
+def settings_fingerprint(job: Job) -> str:
+    """The long `env` values in what is sent that are settings, such as an index's name, and not credentials.
+
+    They are masked like credentials, so neither `job_fingerprint` nor a row's digest sees them.
+    """
+    batch = job.spec.batch
+    parts = [
+        what_is_sent(request) | {"headers": None, "url": request.url.partition("?")[0]} for request in job.spec.requests
+    ]
+    texts = [str(value) for place, value in leaves([parts, batch and batch.item]) if not is_credential(place)]
+    names = set(re.findall(r"\w+", " ".join(texts)))
+    used = job.env.used.items()
+    return _digest(
+        {
+            name: value
+            for name, value in used
+            if name in names and len(value) >= SECRET_LENGTH and not _MAY_BE_SECRET.search(name)
+        }
+    )
+
+
+def target_fingerprints(job: Job) -> list[str]:
+    """One for each address at which a request that goes twice does harm."""
+    unsafe = [step for step in job.steps if step.risk != IDEMPOTENT]
+    return sorted({_digest([step.method, step.url.prefix.partition("?")[0] or _host_of(step)]) for step in unsafe})
+
+
+def route_fingerprint(job: Job) -> str:
+    """What an incremental job's positions are positions in, and where the rows before them went."""
+    sources = [stream.leaf.spec for stream in job.streams]
+    output = job.spec.output
+    read = [(each.query, each.http and each.http.url.partition("?")[0]) for each in sources]
+    return _digest([read, output and (output.file, output.table)])
 
 
 def _host_of(request: RequestPlan) -> str:

@@ -86,8 +86,10 @@ class LevelPlan:
         self.next_url = self._of_page(paginate and paginate.next_url, "paginate", "next_url")
         self.more = self._of_page(paginate and paginate.more, "paginate", "while")
         self.position = self._of_page(incremental and incremental.token, "incremental", "token")
+        before = len(self.compilers)
         self.key = self._of_row(source.key, "key")
         self.where = self._of_row(source.where, "where")
+        self.row_compilers = self.compilers[before:]
         if self.request and paginate and paginate.next and "page" not in self.request.uses:
             raise self.error(("paginate", "next"), 'the request never uses it. Add "{{ page }}" to its query or body.')
 

@@ -1,6 +1,5 @@
 """A job: the frozen description of what to move, checked and compiled."""
 
-import copy
 import re
 import time
 from collections.abc import Collection, Iterable, Mapping
@@ -40,6 +39,13 @@ class Job:
         self.spec = document.to_spec()
         self.secrets = Secrets()
         self.env = Environment(folder, self.secrets, env)
+        try:
+            self._plan()
+        except JobError as error:  # it may quote a value from `env`
+            raise JobError(self.secrets.mask(str(error))) from None
+
+    def _plan(self) -> None:
+        document = self.document
         self.streams = plan_streams(self.spec.input, document, self._new_compiler, self.secrets)
         self.request_compilers: list[Compiler] = []
         self.output_compilers: list[Compiler] = []
@@ -91,11 +97,7 @@ class Job:
 
     def only_reading(self) -> "Job":
         """The same input, with no request and no output."""
-        document = copy.copy(self.document)
-        document.data = {
-            key: self.document.data[key] for key in self.document.data.keys() & {"input", "execution", "retry"}
-        }
-        return Job(document, self.folder, self.path, self.env.given)
+        return Job(self.document.only_reading(), self.folder, self.path, self.env.given)
 
     def fixed_text(self, node: Any) -> str:
         return self._new_compiler(()).fixed_text(node, ("execution",))
@@ -167,6 +169,8 @@ class Job:
     def _plan_output(self) -> None:
         output = self.spec.output
         self.columns: dict[str, Evaluate] = {}
+        self.row_columns: set[str] = set()
+        """The output's columns that need only the row."""
         self.output_database = ""
         if output is None:
             return
@@ -179,7 +183,10 @@ class Job:
             names += [name for name in ("parent", "window") if all(name in s.leaf.names for s in self.streams)]
         self.output_compilers.append(compiler := self._new_compiler(names, lenient=True))
         for name, node in (output.columns or {}).items():
-            self.columns[name] = compiler.value(node, ("output", "columns", name)).evaluate
+            column = compiler.value(node, ("output", "columns", name))
+            self.columns[name] = column.evaluate
+            if column.names.issubset(self._row_names):
+                self.row_columns.add(name)
         if output.database:
             self.output_database = self._new_compiler(()).fixed_text(output.database, ("output", "database"))
             self.secrets.add_password_of("output.database", self.output_database)

@@ -11,6 +11,9 @@ from urllib.parse import quote, quote_plus, unquote
 SECRET_LENGTH = 8
 """An `env` value this long is treated as a credential."""
 
+QUOTED_CHARACTERS = 80
+"""How much of a value an error quotes."""
+
 _CREDENTIAL_NAME = re.compile(
     r"authorization|cookie|secret|passw|signature|credential|api[-_]?key|(^|[-_])(auth|key|pwd|sig)$|token$", re.I
 )
@@ -25,7 +28,7 @@ def names_credential(name: str) -> bool:
 
 
 def _spellings(value: str) -> list[str]:
-    """The ways in which a server may echo a value."""
+    """The ways in which a server or a message may echo a value. Stored placeholders name one by its index."""
     escaped = json.dumps(value)[1:-1]
     encoded = quote(value, safe="")
     return [
@@ -41,6 +44,7 @@ def _spellings(value: str) -> list[str]:
         re.sub(r"[&<>]", lambda mark: f"\\u{ord(mark[0]):04x}", escaped),
         value.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;").replace('"', "&quot;"),
         base64.b64encode(value.encode(errors="replace")).decode().rstrip("="),
+        value[:QUOTED_CHARACTERS],
     ]
 
 

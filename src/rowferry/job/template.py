@@ -24,6 +24,10 @@ from rowferry.job.secrets import Environment
 
 
 def _as_row_error(label: str, error: Exception) -> RowError:
+    if re.search(
+        r"not supported between instances of ('str' and '(int|decimal)|'(int|decimal.Decimal)' and 'str')", str(error)
+    ):
+        return RowError(f"{label}: text cannot be compared with a number. Convert it in the job, with `| number`.")
     if isinstance(error, ArithmeticError):
         return RowError(f"{label}: the calculation is impossible or too large. Check its numbers.")
     if isinstance(error, MemoryError):

@@ -18,7 +18,7 @@ from rowferry.library.threads import Awaiting, Blocking, Rows
 from rowferry.runner import begin, review
 from rowferry.runner.loop import in_background
 from rowferry.runner.mover import Options
-from rowferry.runner.summary import Snapshot, Summary
+from rowferry.runner.summary import Snapshot, Summary, trouble_of
 from rowferry.store.directory import Home, RunDirectory, latest_run
 
 PathLike = str | os.PathLike[str]
@@ -248,8 +248,5 @@ def read(job: JobLike, **options: Unpack[JobOptions]) -> Generator[Record, None,
         finally:
             stop.force()
             future.exception()
-    summary = future.result()
-    errors = [error for stream in summary.streams.values() for error in stream.errors]
-    errors += [cause.error for cause in summary.causes if cause.outcome == "failed"]
-    if not summary.ok:
-        raise Halt(" ".join(filter(None, [summary.halt_reason, *errors])))
+    if not (summary := future.result()).ok:
+        raise Halt(trouble_of(summary))

@@ -9,9 +9,9 @@ import msgspec
 
 from rowferry.connectors.sources import BlockingSource
 from rowferry.core.errors import InputError, ReadError
+from rowferry.core.json_limits import TOO_DEEP, is_too_deep
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page, Partition
 from rowferry.core.values import Spelled, from_json
-from rowferry.http.reply import TOO_DEEP, is_too_deep
 from rowferry.runner.parts import Given
 
 PAGE_SIZE = PAGE_ROWS // 2

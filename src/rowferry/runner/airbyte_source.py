@@ -19,19 +19,13 @@ from rowferry.job.secrets import Environment, Secrets
 from rowferry.runner import begin
 from rowferry.runner.airbyte_messages import NO_STATE, Emitter, Reading, seed
 from rowferry.runner.mover import Options
-from rowferry.runner.summary import Summary
+from rowferry.runner.summary import trouble_of
 from rowferry.store.directory import Home
 
 _DRAFT = "http://json-schema.org/draft-07/schema#"
 _ENV_NAME = re.compile(r"""(?<![\w./-])env(?:\.(\w+)|\[\s*['"](\w+)['"]\s*\])(\s*\|\s*d(?:efault)?\b)?""")
 _COLUMN = re.compile(r"\s*row((?:\.\w+)+)\s*")
 _TYPES = {str: "string", bool: "boolean", int: "integer", dict: "object", list: "array", type(None): "null"}
-
-
-def _trouble(summary: Summary) -> str:
-    errors = [error for stream in summary.streams.values() for error in stream.errors]
-    errors += [cause.error for cause in summary.causes if cause.outcome == "failed"]
-    return " ".join(errors) or summary.halt_reason or "it was stopped."
 
 
 def _schema(rows: list[Record]) -> dict[str, Any]:
@@ -61,11 +55,11 @@ class _Sample:
 class Connector:
     def __init__(self, job_file: Path, config: dict[str, str], emit: Emitter, stop: Stop) -> None:
         self._path, self._config, self._emit, self._stop = job_file.absolute(), config, emit, stop
-        self._document = document = Document.read(self._path)
+        document = Document.read(self._path)
         source = document.to_spec().input
         if source.airbyte:
             raise document.error(("input", "airbyte"), "this is a connector already. Run its own command.")
-        document.data = {key: document.data[key] for key in document.data.keys() & {"input", "execution", "retry"}}
+        self._document = document.only_reading()
         self._names = list(source.streams or [DEFAULT_STREAM])
 
     def spec(self) -> dict[str, Any]:
@@ -121,7 +115,7 @@ class Connector:
         with tempfile.TemporaryDirectory(prefix="rowferry-") as scratch:
             summary = await begin.start(job, options, Home(Path(scratch)))
         if not (sample.rows or summary.ok):
-            raise Halt(_trouble(summary))
+            raise Halt(trouble_of(summary))
         stream: dict[str, Any] = {"name": plan.name, "supported_sync_modes": ["full_refresh"]}
         stream["json_schema"] = _schema(sample.rows)
         if key := _COLUMN.fullmatch(plan.leaf.spec.key or ""):
@@ -146,4 +140,4 @@ class Connector:
             finally:
                 reading.checkpoint()
         if not summary.ok:
-            raise Halt(_trouble(summary))
+            raise Halt(trouble_of(summary))

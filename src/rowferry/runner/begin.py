@@ -7,30 +7,43 @@ from pathlib import Path
 import msgspec
 
 from rowferry.core.errors import Halt, InputError, JobError, damaged
-from rowferry.job.fingerprint import hosts_fingerprint, job_fingerprint
+from rowferry.job.fingerprint import hosts_fingerprint, job_fingerprint, settings_fingerprint
 from rowferry.job.job import Job
-from rowferry.runner import handover, outputs
+from rowferry.runner import handover, history, outputs
 from rowferry.runner.monitor import reason_to_halt
 from rowferry.runner.mover import Options
-from rowferry.runner.parts import STDIN, Given, Inputs
+from rowferry.runner.parts import REPLACES, STDIN, Given, Inputs
 from rowferry.runner.session import Session
 from rowferry.runner.summary import Summary
 from rowferry.store.database import Sqlite
 from rowferry.store.directory import HOME, Fingerprints, Home, RunDirectory, RunRecord, relative_to
 from rowferry.store.disk import locked
-from rowferry.store.memory import KnownRun, Memory
+from rowferry.store.memory import KnownRun, Memory, move_memory
 from rowferry.store.run_store import RunStore, copy_positions
 
 
 class _Place:
     """A job's home and memory, held under its lock."""
 
-    def __init__(self, home: Home, job_name: str, hosts: str, closing: AsyncExitStack) -> None:
-        self.home, self.closing = home, closing
+    def __init__(self, home: Home, job_name: str, closing: AsyncExitStack) -> None:
+        self.home, self.closing, self._job_name = home, closing, job_name
         home.create()
         closing.enter_context(locked(home.lock_of(job_name), job_name))
-        self.memory = Memory(home.memory_of(job_name, hosts))
-        closing.callback(self.memory.db.close)
+        self.latest_before = home.latest()
+
+    def open_memory(self, job: Job, hosts: str, options: Options) -> None:
+        path = self.home.memory_of(self._job_name, hosts)
+        if not options.again:
+            history.check_other_memories(self.home, job, path, adopt=options.skip_sent)
+        self.memory = Memory(path)
+        self.closing.callback(self.memory.db.close)
+
+    def take_memory_of(self, old_name: str, hosts: str) -> None:
+        """The job's file has been renamed."""
+        path = self.home.memory_of(self._job_name, hosts)
+        if not path.exists():
+            with locked(self.home.lock_of(old_name), old_name):
+                move_memory(self.home.memory_of(old_name, hosts), path)
 
     def open(self, directory: RunDirectory, create: bool = False) -> RunStore:
         store = directory.create() if create else directory.open_store()
@@ -82,10 +95,17 @@ async def _closing() -> AsyncIterator[AsyncExitStack]:
 
 
 def _fingerprints(inputs: Inputs) -> Fingerprints:
+    job = inputs.job
     try:
-        return Fingerprints(job_fingerprint(inputs.job), inputs.fingerprint(), hosts_fingerprint(inputs.job))
+        return Fingerprints(
+            job_fingerprint(job), inputs.fingerprint(), hosts_fingerprint(job), settings_fingerprint(job)
+        )
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+
+
+def _job_file(job: Job, run: Path) -> str | None:
+    return f"{relative_to(job.folder, run)}/{job.name}" if job.path else None
 
 
 async def start(job: Job, options: Options, home: Home | None = None) -> Summary:
@@ -97,16 +117,21 @@ async def start(job: Job, options: Options, home: Home | None = None) -> Summary
     outputs.check_output(inputs)
     fingerprints = _fingerprints(inputs)
     async with _closing() as closing:
-        place = _Place(home or Home(job.folder / HOME), job.name, fingerprints.hosts, closing)
+        place = _Place(home or Home(job.folder / HOME), job.name, closing)
+        place.open_memory(job, fingerprints.hosts, options)
         earlier = None
         unfinished = place.unfinished(options.again)
         place.settle_others(unfinished[0].id if unfinished else None, options.again, options.outside.clock.wall())
         if unfinished:
             run, directory = unfinished
             store = place.open(directory)
-            is_same = directory.record.fingerprints == fingerprints and fingerprints.input is not None
+            then = directory.record.fingerprints
+            then.settings = then.settings or fingerprints.settings
+            is_same = then == fingerprints and fingerprints.input is not None
             if is_same and not options.again and bool(options.lanes) <= bool(directory.record.lanes):
-                options.on_message(f"Continuing the unfinished run {run.id}.")
+                stale = " What it has read is not read again; --again starts afresh."
+                is_plain_pull = directory.record.reads and not inputs.incremental and not job.steps
+                options.on_message(f"Continuing the unfinished run {run.id}.{stale if is_plain_pull else ''}")
                 directory.record.skip_invalid |= options.skip_invalid
                 directory.record.skip_sent |= options.skip_sent
                 session = place.session(inputs, options, directory, store)
@@ -134,7 +159,7 @@ async def _start_new(
         run_id=run_id,
         created_at=now,
         job_name=job.name,
-        job_file=f"{relative_to(job.folder, path)}/{job.name}" if job.path else None,
+        job_file=_job_file(job, path),
         home=relative_to(place.home.path, path),
         input_file=given and (given if given == STDIN else relative_to(Path(given), path)),
         fingerprints=fingerprints,
@@ -146,39 +171,21 @@ async def _start_new(
         again=options.again,
     )
     directory = RunDirectory(path, record)
-    run = _known(inputs, run_id)
-    _check_key(place.memory, run, options.again)
+    run = history.describe(inputs, run_id)
+    history.follow_edits(place.memory, run, options.again)
     store = place.open(directory, create=True)
     async with _discarding_if_refused(place, directory, store, run):
         session = place.session(inputs, options, directory, store)
         session.prepare_intake()
         if inputs.incremental and not options.again:
             session.lane.write(copy_positions(place.memory.db))
+        if replaced := history.newly_incremental(place.memory, run):
+            session.lane.write([store.noting(REPLACES, replaced)])
         if earlier and not options.again:
             handover.carry_over(*earlier, session)
         run = place.memory.register(run, path)  # only now does it take the earlier run's place
         place.home.set_latest(path)
         return await session.execute(run, read=True, renew=False)
-
-
-def _known(inputs: Inputs, run_id: str) -> KnownRun:
-    job = inputs.job
-    key = ", ".join(sorted({(stream.leaf.spec.key or "").strip() for stream in job.streams}))
-    return KnownRun(run_id, "", job.idempotent, job.keyed, job.spec.output is not None, bool(inputs.given.file), key)
-
-
-def _check_key(memory: Memory, run: KnownRun, again: bool) -> None:
-    """Rows that were remembered under one key cannot be recognised by another, or by none."""
-    latest = memory.run()
-    if latest is None or not latest.keyed or latest.key == run.key:
-        return
-    if not (again or run.idempotent) and memory.keys.has_applied():
-        raise JobError(
-            f"Earlier runs remembered their rows by input.key `{latest.key}`, so they would all be sent again. "
-            "Put that key back, or use --again to send them."
-        )
-    if again:
-        memory.keys.forget()
 
 
 @asynccontextmanager
@@ -196,7 +203,10 @@ async def _discarding_if_refused(
             directory.save_record()
             raise Halt(str(error)) from None
         place.memory.unregister(run)
-        if latest := place.memory.run():
+        before, latest = place.latest_before, place.memory.run()
+        if before and before != directory.path.resolve():
+            place.home.set_latest(before)
+        elif latest:
             place.home.set_latest(place.memory.directory_of(latest))
         await place.closing.aclose()
         directory.remove()
@@ -240,14 +250,19 @@ async def resume(directory: RunDirectory, job: Job, options: Options, retry: Seq
     elif record.fingerprints.input is None and not options.given.levels and not job.streams[0].leaf.file:
         options.given = Given(STDIN)  # rows from Python: they are in the spool, or they are gone
     inputs = Inputs(job, options.given)
-    _verify(record, inputs)
+    _verify(record, inputs, retry)
     outputs.check_output(inputs)
     home = directory.resolve(record.home)
     async with _closing() as closing:
-        place = _Place(
-            Home(home if home.is_dir() else job.folder / HOME), record.job_name, record.fingerprints.hosts, closing
-        )
+        is_renamed = bool(job.path and record.job_file and not directory.resolve(record.job_file).exists())
+        name = job.name if is_renamed else record.job_name
+        place = _Place(Home(home if home.is_dir() else job.folder / HOME), name, closing)
+        if name != record.job_name:
+            place.take_memory_of(record.job_name, record.fingerprints.hosts)
+        place.open_memory(job, record.fingerprints.hosts, options)
         directory = RunDirectory(directory.path)  # it may have changed before we had the lock
+        if is_renamed:
+            directory.record.job_name, directory.record.job_file = name, _job_file(job, directory.path)
         store = place.open(directory)
         if record.fingerprints.input is None and not store.is_read():
             raise InputError("This run ended before its input was read to the end, and nothing was sent. Run it again.")
@@ -255,18 +270,25 @@ async def resume(directory: RunDirectory, job: Job, options: Options, retry: Seq
         if latest and latest.id != record.run_id:
             _give_way(place, directory, store, latest, bool(retry))
         place.settle_others(record.run_id, False, options.outside.clock.wall())
-        run = place.memory.run(record.run_id) or place.memory.register(_known(inputs, record.run_id), directory.path)
+        run = place.memory.run(record.run_id) or place.memory.register(
+            history.describe(inputs, record.run_id), directory.path
+        )
         return await _go_on(place, place.session(inputs, options, directory, store), run, retry=retry)
 
 
-def _verify(record: RunRecord, inputs: Inputs) -> None:
+def _verify(record: RunRecord, inputs: Inputs, retry: Sequence[str]) -> None:
     job, then = inputs.job, record.fingerprints
     advice = f"Undo the change, or use `rowferry run {job.name}`, which knows what was sent and does not repeat it."
+    if retry and record.reads:  # a new run may not read those rows again
+        advice = (
+            f"Undo the change, or write the rows out with `rowferry export --only {retry[0]} -o rows.csv` "
+            f"and send them with `rowferry run {job.name} --input rows.csv`."
+        )
     if hosts_fingerprint(job) != then.hosts:
         raise JobError(
             f"{job.name} now names another host or database than this run used. Undo the change to resume it."
         )
-    if job_fingerprint(job) != then.job:
+    if job_fingerprint(job) != then.job or then.settings not in ("", settings_fingerprint(job)):
         raise JobError(f"What {job.name} reads or sends has changed since this run began. {advice}")
     if then.input is not None and _fingerprints(inputs).input != then.input:
         raise InputError(f"The input has changed since this run began. {advice}")

@@ -185,7 +185,11 @@ def _reopened(result: Result) -> Row:
     if not progress.applied:
         # Nothing lasting was done, so it starts again. A batch in doubt stays whole, and so keeps its idempotency key.
         progress = FRESH if result.outcome == FAILED else replace(progress, step=0, bodies="")
-    verdict = result.verdict if result.verdict.classification == "invalid_row" and result.retries < 0 else None
+    verdict = (
+        result.verdict
+        if result.verdict.classification in ("invalid_row", "steps_changed") and result.retries < 0
+        else None
+    )
     previous = (result.outcome, cause_of(result.verdict))
     again = Past(verdict, progress, previous, past.generation + (result.outcome == FAILED), past.exported_number)
     return Row(0, result.number, from_json(result.data), result.key, result.digest, result.stream, again)

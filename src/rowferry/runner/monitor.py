@@ -1,6 +1,7 @@
 """Keeps results.jsonl, checkpoint.json, the timeline and the display in step with the journal."""
 
 import asyncio
+import errno
 from collections import deque
 from collections.abc import Callable
 from math import ceil
@@ -34,7 +35,7 @@ class Sample(msgspec.Struct):
 def reason_to_halt(error: Halt | OSError) -> str:
     if isinstance(error, Halt):
         return str(error)
-    if error.errno in (27, 28, 122):  # too large, no space, over quota
+    if error.errno in (errno.EFBIG, errno.ENOSPC, errno.EDQUOT):
         return f"the disk is full: cannot write {error.filename or 'a file'}. Free some space."
     return f"cannot write {error.filename or 'the output'}: {error.strerror or error}."
 

@@ -19,8 +19,10 @@ from rowferry.engine.intake import Intake
 from rowferry.engine.load import load
 from rowferry.engine.window import Window
 from rowferry.runner import outputs
+from rowferry.runner.corrections import Corrections
 from rowferry.runner.monitor import reason_to_halt
-from rowferry.runner.parts import Given, Inputs, Outside, Screens, make_caller
+from rowferry.runner.parts import ADDS, Given, Inputs, Outside, make_caller
+from rowferry.runner.screens import Known, Screens
 from rowferry.runner.summary import Snapshot
 from rowferry.store.directory import HOME, Home, RunDirectory, RunRecord
 from rowferry.store.lane import OwnedLane
@@ -81,11 +83,13 @@ class Mover:
         self._columns = store.note("digest columns", list[Columns]) or []
         self._reading = False
 
-    def make_streams(self, keys: KeyMemory, sent: DigestMemory | None) -> None:
+    def make_streams(
+        self, keys: KeyMemory, sent: DigestMemory | None = None, corrections: Corrections | None = None
+    ) -> None:
         record, inputs = self.record, self.inputs
-        memory = (None, None) if record.again else (keys, sent)
+        known = Known() if record.again else Known(record.run_id, keys, sent, corrections)
         strict = inputs.whole and not record.skip_invalid
-        self.screens = Screens(inputs, record.run_id, *memory, strict=strict, note_columns=self._note_columns)
+        self.screens = Screens(inputs, known, strict=strict, on_columns=self._note_columns, on_export=self._note_export)
         self.closing.callback(self.screens.close)
         if guard := self.screens.keys:
             for rows in self.store.pending(self.job.risks):
@@ -96,6 +100,12 @@ class Mover:
         if columns not in self._columns:
             self._columns = [*(self.store.note("digest columns", list[Columns]) or []), columns]
             self.lane.write([self.store.noting("digest columns", self._columns)])
+
+    def _note_export(self) -> None:
+        """Corrected rows are added to the job's file, which holds the others."""
+        if outputs.is_file(self.job) and not self.store.note(ADDS, bool):
+            outputs.check_corrections(self.job)
+            self.lane.write([self.store.noting(ADDS, True)])
 
     def intake(self) -> Intake:
         for stream in self.streams:
@@ -156,9 +166,10 @@ class Mover:
     async def send(self, has_succeeded: bool) -> None:
         assert self.caller is not None
         kind = BatchSender if self.job.spec.batch else RowSender
+        sender = kind(self.job, self.caller, self.record.run_id, Breaker(has_succeeded), self.stop)
         await Window(
             self.lane,
-            kind(self.job, self.caller, self.record.run_id, Breaker(has_succeeded), self.stop),
+            sender,
             concurrency=self.concurrency,
             stop=self.stop,
             clock=self.clock,
@@ -167,6 +178,10 @@ class Mover:
             warn=self.options.on_message,
             limit=self.options.limit,
         ).run()
+        for name in sender.empty_columns():
+            self.options.on_message(
+                f"output.columns.{name} was empty for every row that succeeded. Check its spelling."
+            )
 
     async def load(self) -> bool:
         """False for an output that is not loaded as rows come, but published at the end."""

@@ -18,7 +18,7 @@ from rowferry.core.values import from_json, from_json_lines
 from rowferry.engine.load import entry_for
 from rowferry.job.job import Job
 from rowferry.runner.parts import Inputs
-from rowferry.store.disk import sync_folder
+from rowferry.store.disk import sync_file, sync_folder
 from rowferry.store.lane import OwnedLane
 from rowferry.store.memory import KnownRun, Memory
 from rowferry.store.run_store import RunStore
@@ -59,6 +59,19 @@ def check_output(inputs: Inputs) -> None:
             raise job.document.error(
                 ("output", "file"), f"{target.name} is also read by this job. Write to another file."
             )
+
+
+def check_corrections(job: Job) -> None:
+    from rowferry.connectors.write import check_target
+
+    if (target := target_of(job, job.streams[0].name)).exists():
+        try:
+            check_target(target, append=True)
+        except JobError:
+            raise JobError(
+                f"These exported rows would replace the others in {target.name}, which cannot be added to. "
+                "Correct them in the job's own input, and run the job again."
+            ) from None
 
 
 def target_of(job: Job, stream: str) -> Path:
@@ -136,6 +149,7 @@ def _stage(
             renames[str(staged)] = str(target)
             append = any(map(appends, names))
             stage_file(target, staged, lambda names=names: lines(names), columns=columns, append=append)  # type: ignore[misc]
+            sync_file(staged)
             sync_folder(target.parent)
     except BaseException:
         for name in renames:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from rowferry.connectors.api_reader import ApiSource
 from rowferry.connectors.read import find_files, read_files
 from rowferry.connectors.sources import BlockingSource, ListSource
-from rowferry.core.cursor import Cursor
+from rowferry.core.cursor import Cursor, ValueCursor
 from rowferry.core.errors import InputError, JobError, ReadError
 from rowferry.core.protocols import Clock, Level, Meter, Stream
 from rowferry.core.rate import Pace
@@ -25,12 +25,14 @@ from rowferry.http.oauth2 import Vault
 from rowferry.job import spec
 from rowferry.job.inputs import LevelPlan, StreamPlan
 from rowferry.job.job import Job, fields_of
-from rowferry.runner.repeats import DigestGuard, KeyGuard
-from rowferry.runner.screen import KeyedScreen, KeylessScreen, LoadScreen, Screen
+from rowferry.job.template import Compiler
+from rowferry.runner.screen import Screen
 from rowferry.store.run_store import RunStore, read_positions
-from rowferry.store.sent import Columns, DigestMemory, KeyMemory
 
 STDIN = "-"
+ADDS = "adds to its file"
+REPLACES = "replaces the files of"
+"""A run's notes that override whether its streams add to their files."""
 REAL_CLOCK = Clock(time.monotonic, time.time)
 
 
@@ -96,6 +98,13 @@ class Inputs:
             raise job.document.error(
                 ("input",), "say where the rows come from, with one of: file, http, database, airbyte."
             )
+        if given.file and (
+            lost := {name for each in self._row_compilers() for name in each.names} & {"parent", "window"}
+        ):
+            raise JobError(
+                f"{job.name} uses `{min(lost)}` for its rows, and rows from a file have none. "
+                "To send a run's failed rows again, use `rowferry resume --retry failed`."
+            )
         self.whole = given.whole if self.replaced else all(leaf.file for leaf in leaves)
         self.incremental = not self.replaced and any(stream.cursor.incremental for stream in job.streams)
         self._has_connector = not self.replaced and leaves[0].connector is not None
@@ -105,8 +114,17 @@ class Inputs:
         self.renews = self.incremental and not self._has_connector
         """Whether `run`, continuing an unfinished run, also looks for what is new since it began."""
 
+    def _row_compilers(self) -> list[Compiler]:
+        return [*self.job.streams[0].leaf.row_compilers, *self.job.output_compilers]
+
     def appends(self, stream: str, store: RunStore | None) -> bool:
         """Whether the stream's rows are added to its file, or replace it. There is no store before a run begins."""
+        if store and store.note(ADDS, bool):
+            return True
+        if self.replaced:
+            return self.job.streams[0].leaf.spec.incremental is not None  # the file holds what is not read again
+        if store and stream in (store.note(REPLACES, list[str]) or ()):
+            return False
         if self._has_connector and store:  # this process may have had nothing left to ask the connector
             stored = read_positions(store.db).get(self.job.streams[0].name, "{}")
             value = from_json(self.job.secrets.reveal(stored)).get("value")
@@ -147,10 +165,19 @@ class Inputs:
             return [
                 connector_stream(self.job, plan, screen(plan), self.incremental_streams) for plan in self.job.streams
             ]
-        return [
-            Stream(plan.name, self._levels(plan, caller), Cursor() if self.replaced else plan.cursor, screen(plan))
-            for plan in self.job.streams
-        ]
+        return [self._stream(plan, caller, screen(plan)) for plan in self.job.streams]
+
+    def _stream(self, plan: StreamPlan, caller: Caller | None, screen: Screen) -> Stream:
+        job, incremental = self.job, plan.leaf.spec.incremental
+        stream = Stream(plan.name, self._levels(plan, caller), Cursor() if self.replaced else plan.cursor, screen)
+        if incremental and not self.replaced:
+            stream.takes_repeats = bool(plan.leaf.key and (job.steps or job.output_database))
+            if isinstance(plan.cursor, ValueCursor):
+                plan.cursor.keeps_floor = not stream.takes_repeats
+            if job.steps and not (job.keyed or job.idempotent) and incremental.cursor:
+                fields = fields_of("row", [*plan.leaf.compilers, *job.request_compilers])
+                stream.identity = None if None in fields else sorted(filter(None, fields))
+        return stream
 
     def _levels(self, plan: StreamPlan, caller: Caller | None) -> list[Level]:
         job = self.job
@@ -245,38 +272,3 @@ class Inputs:
             return [child(row, above) for row in rows]
 
         return children
-
-
-class Screens:
-    """Makes each stream's screen, and holds the guards against repeats that they share."""
-
-    def __init__(
-        self,
-        inputs: Inputs,
-        run_id: str = "",
-        keys: KeyMemory | None = None,
-        sent: DigestMemory | None = None,
-        *,
-        strict: bool,
-        note_columns: Callable[[Columns], None] = lambda _: None,
-    ) -> None:
-        self._job = job = inputs.job
-        self._settings = {"strict": strict, "numbered": len(job.streams) == 1 and inputs.whole}
-        self._note_columns = note_columns
-        exempt = () if job.keyed else inputs.incremental_streams
-        is_guarded = not job.idempotent and len(exempt) < len(job.streams)
-        self.sent = DigestGuard(sent if is_guarded else None, run_id, exempt)
-        self.keys = KeyGuard(job, keys, inputs.whole) if job.steps and job.keyed else None
-        self.may_refuse = self.sent.has_history and not self.keys
-        """Whether rows that were sent before could refuse the whole input."""
-
-    def make(self, plan: StreamPlan) -> Screen:
-        if not self._job.steps:
-            return LoadScreen(self._job, plan, **self._settings)
-        if self.keys:
-            return KeyedScreen(self._job, plan, self.sent, self.keys, **self._settings)
-        return KeylessScreen(self._job, plan, self.sent, self._note_columns, **self._settings)
-
-    def close(self) -> None:
-        if self.keys:
-            self.keys.close()

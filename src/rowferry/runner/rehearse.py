@@ -27,7 +27,8 @@ from rowferry.job.job import Job
 from rowferry.job.offline import Rehearsal
 from rowferry.runner.mover import Options
 from rowferry.runner.outputs import check_output
-from rowferry.runner.parts import REAL_CLOCK, Given, Inputs, Outside, Screens, make_caller
+from rowferry.runner.parts import REAL_CLOCK, Given, Inputs, Outside, make_caller
+from rowferry.runner.screens import Known, Screens
 from rowferry.store.directory import HOME, Home
 from rowferry.store.memory import Memory
 
@@ -43,8 +44,8 @@ class Validation(Struct):
 async def _blocks(
     inputs: Inputs, memory: Memory | None, strict: bool, say: Callable[[str], None], pack: bool
 ) -> AsyncIterator[Block]:
-    keys, sent = (memory.keys, memory.sent) if memory else (None, None)
-    with closing(Screens(inputs, "", keys, sent, strict=strict)) as screens:
+    known = Known(keys=memory.keys, sent=memory.sent) if memory else Known()
+    with closing(Screens(inputs, known, strict=strict)) as screens:
         for stream, plan in zip(inputs.streams(None, screens.make), inputs.job.streams, strict=True):
             partition, screen = Partition(stream=stream.name, level=0, scope=stream.name), screens.make(plan)
             screen.packs = pack
@@ -56,6 +57,8 @@ async def _blocks(
                         yield block
             for block in screen.finish():
                 yield block
+        if screens.may_refuse and (refusal := screens.sent.refusal()):
+            say(f"Without --skip-sent or --again, `run` would refuse this input. {refusal}")
 
 
 async def validate(job: Job, given: Given, say: Callable[[str], None]) -> Validation:
@@ -77,7 +80,7 @@ async def _first_reads(inputs: Inputs) -> list[Request]:
     """Each stream's first request, where that needs no server's answer. Files of parents are read through."""
     job, requests = inputs.job, []
     caller = _DryCaller(job, lambda request: None)
-    with closing(Screens(inputs, strict=False)) as screens:
+    with closing(Screens(inputs, Known(), strict=False)) as screens:
         streams = inputs.streams(caller, screens.make)
     for stream, plan in zip(streams, job.streams, strict=True):
         partition: Partition | None = Partition(stream=stream.name, level=0, scope=stream.name)
@@ -138,8 +141,9 @@ async def dry_run(job: Job, options: Options, show: Callable[[str], None]) -> st
     if memory:
         memory.db.close()
     skipped = f", and {left_out:,} would not" if left_out else ""
+    rows_going = "1 row" if wanted == 1 else f"{wanted:,} rows"
     later = " Steps that need a reply are not shown." if caller.stopped_short else ""
-    return f"Dry run: {wanted:,} rows would go{skipped}. Nothing was sent or written.{later}"
+    return f"Dry run: {rows_going} would go{skipped}. Nothing was sent or written.{later}"
 
 
 def _as_text(request: Request) -> str:

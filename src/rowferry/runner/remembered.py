@@ -14,7 +14,7 @@ from rowferry.job.fingerprint import hosts_fingerprint
 from rowferry.job.job import Job
 from rowferry.store.directory import HOME, Home
 from rowferry.store.disk import locked
-from rowferry.store.memory import Memory
+from rowferry.store.memory import Memory, move_memory
 
 
 class Remembered(Struct):
@@ -54,9 +54,7 @@ def reset(job: Job) -> None:
     home = Home(job.folder / HOME)
     if home.path.is_dir():
         with locked(home.lock_of(job.name), job.name):
-            path = home.memory_of(job.name, hosts_fingerprint(job))
-            for ending in ("-wal", "-shm", ""):
-                path.with_name(path.name + ending).unlink(missing_ok=True)
+            move_memory(home.memory_of(job.name, hosts_fingerprint(job)), None)
 
 
 def in_words(job_name: str, remembered: Remembered) -> str:

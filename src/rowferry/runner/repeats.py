@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
 from rowferry.connectors.api_steps import ALREADY_APPLIED
-from rowferry.core.errors import InputError
 from rowferry.core.rows import FAILED, NO_PAST, SKIPPED, SUCCEEDED, UNKNOWN, Key, Past, Progress, Result, Row, Verdict
 from rowferry.core.values import Record, to_sorted_json, to_text
 from rowferry.job.job import Job
@@ -22,6 +21,12 @@ SENT_BEFORE = Past(Verdict(SKIPPED, "already_sent", "Another run sent this row, 
 SUPERSEDED = Past(Verdict(SKIPPED, "superseded", "A later row with the same key has been sent."))
 REPEATED = Past(Verdict(SKIPPED, "repeated_key", "The source gave this key before, in this run."))
 STILL_UNKNOWN = Verdict(UNKNOWN, "unknown_before", "An earlier run may have applied this row. It was not sent again.")
+STEPS_CHANGED = Verdict(
+    FAILED,
+    "steps_changed",
+    "An earlier run applied some of this row's steps, and steps have been added or removed since, so it is not known "
+    "which are left. Put the steps back to finish it, or use --again to send them all.",
+)
 
 _MEET = "INSERT OR REPLACE INTO met VALUES (?, ?, ?, ?)"
 
@@ -40,6 +45,13 @@ class Candidates(Struct):
 
     def undecided(self) -> list[int]:
         return [index for index in range(len(self.rows)) if index not in self.pasts]
+
+
+def halfway_past(progress: Progress, step_count: int) -> Past:
+    """For a row that applied some of its steps and then failed: it goes on after them."""
+    return Past(
+        None if progress.step_count == step_count else STEPS_CHANGED, replace(progress, retries=0, doubt_since=None)
+    )
 
 
 def digests_of(rows: list[Record], columns: Columns) -> list[bytes]:
@@ -74,13 +86,13 @@ class DigestGuard:
                 self._count += 1
                 self._first = self._first or page.locate(indexes[at])
 
-    def refuse_if_any(self) -> None:
-        if self._count:
-            raise InputError(
-                f"{self._count:,} of these rows were sent by an earlier run, or may have been "
-                f"(the first: {self._first}), and the request is not idempotent. Nothing was sent now.\n"
-                "Use --skip-sent to send only the others, or --again to send them all once more."
-            )
+    def refusal(self) -> str | None:
+        if not self._count:
+            return None
+        return (
+            f"{self._count:,} of these rows were sent by an earlier run, or may have been "
+            f"(the first: {self._first}), and the request is not idempotent."
+        )
 
 
 class KeyGuard:
@@ -146,8 +158,8 @@ class KeyGuard:
             return NO_PAST
         if len(self._job.steps) == 1:
             return Past(ALREADY_APPLIED)
-        if known.outcome == FAILED and progress.step_count == len(self._job.steps):
-            return Past(progress=replace(progress, retries=0, doubt_since=None))
+        if known.outcome == FAILED:
+            return halfway_past(progress, len(self._job.steps))
         return Past(progress=Progress(step_count=progress.step_count, applied=progress.applied))
 
     def _withhold(self, page: Candidates, index: int, known: KnownKey) -> bool:

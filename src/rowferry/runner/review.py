@@ -11,12 +11,13 @@ from rowferry.connectors.read import find_files
 from rowferry.core.errors import JobError, RowferryError
 from rowferry.core.reading import EXPORT_COLUMNS, PAGE_ROWS
 from rowferry.core.recovery import INTERRUPTED, Recovery
-from rowferry.core.rows import UNKNOWN, Entry, Row, Verdict, result_of
+from rowferry.core.rows import NO_PAST, UNKNOWN, Entry, Row, Verdict, result_of
 from rowferry.core.values import from_json, to_json, to_json_lines
 from rowferry.job.document import Document
 from rowferry.runner.summary import Summary, summarize
-from rowferry.store.database import Sqlite
+from rowferry.store.database import Sqlite, in_bulk
 from rowferry.store.directory import RunDirectory
+from rowferry.store.disk import sync_file
 from rowferry.store.ledger import Ledger
 from rowferry.store.run_store import RunStore
 
@@ -30,6 +31,8 @@ class Found(Struct):
     outcome: str
     verdict: Verdict | None
     data: bytes
+    exported_number: int | None
+    """Its number in the original input, if this run read it from an export."""
 
     @property
     def error(self) -> str:
@@ -74,7 +77,7 @@ def rows_with(directory: RunDirectory, store: RunStore, outcomes: set[str]) -> I
     for outcome in sorted(outcomes - {UNPROCESSED}):
         for result in store.kept_aside(outcome):
             assert result.data is not None
-            yield Found(result.number, outcome, result.verdict, result.data)
+            yield Found(result.number, outcome, result.verdict, result.data, (result.past or NO_PAST).exported_number)
     is_live = directory.record.state == "running" and not directory.has_crashed()
     in_doubt = {row.number for row in _in_doubt(directory, store)} if directory.record.risks else set()
     for view in store.views():
@@ -84,7 +87,7 @@ def rows_with(directory: RunDirectory, store: RunStore, outcomes: set[str]) -> I
                 if row.number in in_doubt:
                     outcome, verdict = "in flight" if is_live else UNKNOWN, INTERRUPTED
                 if outcome in outcomes:
-                    yield Found(row.number, outcome, verdict, to_json(row.data))
+                    yield Found(row.number, outcome, verdict, to_json(row.data), row.past.exported_number)
 
 
 def export(directory: RunDirectory, outcomes: set[str], target: Path | None) -> int:
@@ -92,17 +95,22 @@ def export(directory: RunDirectory, outcomes: set[str], target: Path | None) -> 
     from rowferry.connectors.write import check_target, stage_file, write_stdout
 
     store = directory.open_store()
-    sorter = Sqlite(None, "CREATE TABLE rows (number INTEGER, outcome, error, data, PRIMARY KEY (number, outcome))")
+    sorter = Sqlite(
+        None, "CREATE TABLE rows (number INTEGER, shown, outcome, error, data, PRIMARY KEY (number, outcome))"
+    )
     with closing(store.db), closing(sorter):
-        found = ((row.number, row.outcome, row.error, row.data) for row in rows_with(directory, store, outcomes))
+        found = (
+            (row.number, row.exported_number or row.number, row.outcome, row.error, row.data)
+            for row in rows_with(directory, store, outcomes)
+        )
         while some := list(islice(found, PAGE_ROWS)):
-            sorter.write([("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?)", list(some))])
+            sorter.write(in_bulk("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?, ?)", some))
 
         def lines() -> Iterator[bytes]:
             after = 0
             while page := sorter.read("SELECT * FROM rows WHERE number > ? ORDER BY number LIMIT 1000", (after,)):
                 after = page[-1][0]
-                yield to_json_lines([_exported(*row) for row in page])
+                yield to_json_lines([_exported(*row[1:]) for row in page])
 
         count = int(sorter.read("SELECT count(*) FROM rows")[0][0])
         columns = () if count else EXPORT_COLUMNS
@@ -115,6 +123,7 @@ def export(directory: RunDirectory, outcomes: set[str], target: Path | None) -> 
         staged = target.with_name(f".{target.name}.part")
         try:
             stage_file(target, staged, lines, columns=columns, for_people=True)
+            sync_file(staged)
             staged.replace(target)
         except OSError as error:
             raise JobError(f"Cannot write {target}: {error.strerror}. Choose another place with -o.") from None

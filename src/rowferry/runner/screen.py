@@ -51,7 +51,8 @@ class Screen:
         names = names_for(partition) | {"stream": stream, "now": SOME_TIME, "key": None}
         self._examine(rows, page, names, numbers or range(first, first + size), invalid)
         for index, why in sorted(invalid.items()):
-            error = self._job.secrets.mask(f"{locate(index)}: {why}")[:1000]
+            # A row that the store will number has no place yet but that number.
+            error = self._job.secrets.mask(f"{locate(index)}: {why}" if page.lines or numbers else why)[:1000]
             rows.pasts[index] = Past(Verdict(FAILED, "invalid_row", error))
             if self._strict:
                 self._fault_count += 1
@@ -136,12 +137,14 @@ class KeylessScreen(SendScreen):
         stream: StreamPlan,
         sent: DigestGuard,
         note_columns: Callable[[Columns], None],
+        past_of: Callable[[int, Record], Past] | None,
         *,
         strict: bool,
         numbered: bool,
     ) -> None:
+        """`past_of` says what is known of an exported row, given its number."""
         super().__init__(job, stream, sent, strict=strict, numbered=numbered)
-        self._note_columns = note_columns
+        self._note_columns, self._past_of = note_columns, past_of
 
     def _examine(self, rows: Candidates, page: Page, names: Names, numbers: Any, invalid: dict[int, str]) -> None:
         rehearsal = self._rehearsal
@@ -151,6 +154,10 @@ class KeylessScreen(SendScreen):
             rows.digests = digests_of(rows.rows, columns)
             rows.pasts.update(dict.fromkeys(invalid, NO_PAST))
             self._sent.check(rows, columns)
+        if self._past_of and page.exported_numbers:
+            for index in rows.undecided():
+                if number := page.exported_numbers[index]:
+                    rows.pasts[index] = self._past_of(number, rows.rows[index])
 
 
 class KeyedScreen(SendScreen):
@@ -180,13 +187,18 @@ class KeyedScreen(SendScreen):
 class LoadScreen(Screen):
     """For a job with no request. Blocks hold the rows as the output will, so loading only copies them."""
 
-    def __init__(self, job: Job, stream: StreamPlan, *, strict: bool, numbered: bool) -> None:
+    def __init__(
+        self, job: Job, stream: StreamPlan, on_export: Callable[[], None], *, strict: bool, numbered: bool
+    ) -> None:
         super().__init__(job, stream, strict=strict, numbered=numbered)
+        self._on_export = on_export
         self._adds_key = job.key_column(stream) == "_key"
         self._keeps_input = not job.columns or bool(job.spec.output and job.spec.output.keep_input)
         self._shaped: list[Record | None] | None = None
 
     def _examine(self, rows: Candidates, page: Page, names: Names, numbers: Any, invalid: dict[int, str]) -> None:
+        if page.exported_numbers:
+            self._on_export()
         names["now"] = self._job.started_at
         shapes = bool(self._job.columns or self._adds_key)
         values = self._each_row(rows, names, numbers, invalid, self._shape if shapes else None)

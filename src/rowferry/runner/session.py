@@ -4,10 +4,11 @@ import asyncio
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 
-from rowferry.core.errors import Halt
+from rowferry.core.errors import Halt, InputError
 from rowferry.core.rows import SUCCEEDED
 from rowferry.engine.intake import Intake
-from rowferry.runner import outputs
+from rowferry.runner import history, outputs
+from rowferry.runner.corrections import Corrections
 from rowferry.runner.monitor import Monitor, reason_to_halt
 from rowferry.runner.mover import Mover, Options
 from rowferry.runner.parts import Inputs
@@ -34,7 +35,9 @@ class Session(Mover):
         self.memory, self.directory = memory, directory
 
     def prepare_intake(self) -> None:
-        self.make_streams(self.memory.keys, self.memory.sent)
+        corrections = Corrections(self.memory, self.record.run_id, len(self.job.steps))
+        self.closing.callback(corrections.close)
+        self.make_streams(self.memory.keys, self.memory.sent, corrections)
 
     async def execute(self, run: KnownRun, read: bool, renew: bool) -> Summary:
         """`read` is whether there is input left to read; `renew` whether to look for what is new as well."""
@@ -45,6 +48,9 @@ class Session(Mover):
         self.closing.callback(directory.release_space)
         self.memory.set_finished(run, False)
         self.options.on_start(directory)
+        if self.inputs.incremental and not record.again:
+            for remark in history.remarks(self.memory, run):
+                self.options.on_message(remark)
         ledger = Ledger(self.store, directory.results, name_streams=self.job.has_streams)
         self.closing.callback(ledger.close)
         monitor = Monitor(directory, self.store, ledger, self.clock, self.meter)
@@ -68,8 +74,9 @@ class Session(Mover):
 
     async def _read_first(self, renew: bool) -> None:
         await self.read_to_end(self._read(renew))
-        if self.screens.may_refuse and not self.record.skip_sent:
-            self.screens.sent.refuse_if_any()
+        if self.screens.may_refuse and not self.record.skip_sent and (refusal := self.screens.sent.refusal()):
+            advice = "Use --skip-sent to send only the others, or --again to send them all once more."
+            raise InputError(f"{refusal} Nothing was sent now.\n{advice}")
 
     async def _read(self, renew: bool) -> None:
         intake, store = self.intake(), self.store
@@ -143,6 +150,7 @@ class Session(Mover):
             outputs.publish_results(job, store, self.memory, run, finished, self.inputs.incremental)
         if self.inputs.incremental and not summary.unprocessed and not record.superseded:
             self.memory.keep_positions(store)
+        run.failed = summary.failed if job.steps else 0
         self.memory.set_finished(run, finished)
         return finished
 

@@ -70,3 +70,10 @@ def summarize(directory: RunDirectory, store: RunStore, tally: Tally) -> Summary
         streams=store.streams(running=record.state == "running") if record.reads else {},
         halt_reason=record.halt_reason,
     )
+
+
+def trouble_of(summary: Summary) -> str:
+    """Why a run that only reads did not give every row."""
+    errors = [error for stream in summary.streams.values() for error in stream.errors]
+    errors += [cause.error for cause in summary.causes if cause.outcome == FAILED]
+    return " ".join(errors) or summary.halt_reason or "it was stopped."

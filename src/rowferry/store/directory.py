@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import secrets
 import shutil
 import time
@@ -22,6 +23,8 @@ HOME = ".rowferry"
 FORMAT_VERSION = 1
 TAKEOVER_SECONDS = 30
 RESERVE_BYTES = 2 << 20
+UNNAMED = re.compile(r"job-[0-9a-f]{8}")
+"""What the library calls a job that has no name."""
 
 State = Literal["running", "stopped", "forced", "halted", "completed", "completed_with_failures"]
 
@@ -31,6 +34,7 @@ class Fingerprints(Struct):
     input: str | None
     """None for an input that cannot be read twice."""
     hosts: str
+    settings: str = ""
 
 
 class RunRecord(Struct, kw_only=True):
@@ -170,6 +174,22 @@ class Home:
     def memory_of(self, job_name: str, hosts: str) -> Path:
         return self.path / f"{job_name}.{hosts[:16]}.db"
 
+    def memories_like(self, job_name: str) -> list[tuple[str, Path]]:
+        """The job's memories under any hosts, the latest first. Jobs with no name of their own count as one."""
+        name = UNNAMED.pattern if UNNAMED.fullmatch(job_name) else re.escape(job_name)
+        paths = sorted(self.path.glob("*.db"), key=os.path.getmtime, reverse=True)
+        return [
+            (found[1], path) for path in paths if (found := re.fullmatch(rf"({name})\.[0-9a-f]{{16}}\.db", path.name))
+        ]
+
+    def latest(self) -> Path | None:
+        pointer = self.path / "latest"
+        return (
+            Path(os.path.normpath(self.path.resolve() / os.fsdecode(pointer.read_bytes())))
+            if pointer.is_file()
+            else None
+        )
+
     def set_latest(self, run: Path) -> None:
         replace_file(self.path / "latest", os.fsencode(relative_to(run, self.path)), durable=False)
 
@@ -201,8 +221,7 @@ def latest_run(folder: Path) -> Path:
         return folder
     runs = []
     for pointer in (found for depth in range(4) for found in folder.glob(f"{'*/' * depth}{HOME}/latest")):
-        run = Path(os.path.normpath(pointer.parent.resolve() / os.fsdecode(pointer.read_bytes())))
-        if (run / "run.json").is_file():
+        if (run := Home(pointer.parent).latest()) and (run / "run.json").is_file():
             runs.append((pointer.stat().st_mtime_ns, run))
     if not runs:
         raise JobError(f"There is no run under {folder}. Name a run directory, or start one with `rowferry run JOB`.")

@@ -1,6 +1,6 @@
 """Follows the journal: adds it up, and writes results.jsonl from it."""
 
-import os
+import errno
 from pathlib import Path
 from typing import BinaryIO
 
@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from rowferry.core.rows import SUCCEEDED, Key, Result
 from rowferry.core.tally import Tally
+from rowferry.store.disk import sync
 from rowferry.store.run_store import JournalPlace, RunStore
 
 _encode_lines = msgspec.json.Encoder().encode_lines
@@ -58,13 +59,13 @@ class Ledger:
                 file, self._file = self._file, None
                 lines = _encode_lines(self._lines(entry.results))
                 if file.write(lines) != len(lines):
-                    raise OSError(28, "No space left on device", file.name)
+                    raise OSError(errno.ENOSPC, "No space left on device", file.name)
                 self._saved.size += len(lines)
                 self._file = file
 
     def save(self) -> None:
         if self._file:
-            os.fsync(self._file.fileno())
+            sync(self._file.fileno())
             self._store.db.write([self._store.noting("ledger", self._saved)])
 
     def close(self) -> None:

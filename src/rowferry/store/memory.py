@@ -10,6 +10,7 @@ from msgspec import Struct
 from rowferry.store import outputs
 from rowferry.store.database import Sqlite, Statement
 from rowferry.store.directory import relative_to
+from rowferry.store.disk import sync_folder
 from rowferry.store.lane import pack
 from rowferry.store.run_store import (
     POSITIONS_SCHEMA,
@@ -49,6 +50,14 @@ class KnownRun(Struct):
     """The job's key expressions, as written."""
     sent_before: int = 0
     """The last record in `sent` when it began. A run that began earlier may add more, by --retry."""
+    streams: dict[str, bool] = {}
+    """Whether each is incremental."""
+    targets: list[str] = []
+    settings: str = ""
+    route: str = ""
+    """These three are fingerprints; see job/fingerprint.py."""
+    failed: int = 0
+    """The rows that --retry could send, when it last ended."""
     ordinal: int = 0
     finished: bool = False
 
@@ -65,12 +74,17 @@ class Memory:
 
     def run(self, run_id: str | None = None) -> KnownRun | None:
         """That run, or the latest."""
-        sql = "SELECT ordinal, finished, run FROM runs WHERE id = coalesce(?, id) ORDER BY ordinal DESC LIMIT 1"
-        for ordinal, finished, packed in self.db.read(sql, (run_id,)):
+        return next(self._runs("WHERE id = coalesce(?, id) ORDER BY ordinal DESC LIMIT 1", run_id), None)
+
+    def runs(self) -> Iterator[KnownRun]:
+        """The latest first."""
+        return self._runs("ORDER BY ordinal DESC")
+
+    def _runs(self, clauses: str, *parameters: object) -> Iterator[KnownRun]:
+        for ordinal, finished, packed in self.db.read(f"SELECT ordinal, finished, run FROM runs {clauses}", parameters):
             run = msgspec.msgpack.decode(packed, type=KnownRun)
             run.ordinal, run.finished = ordinal, bool(finished)
-            return run
-        return None
+            yield run
 
     def directory_of(self, run: KnownRun) -> Path:
         return (self.path.parent / run.directory).resolve()
@@ -85,14 +99,18 @@ class Memory:
         self.db.write([("DELETE FROM runs WHERE id = ?", (run.id,))])
 
     def set_finished(self, run: KnownRun, finished: bool) -> None:
-        self.db.write([("UPDATE runs SET finished = ?, settled = ? WHERE id = ?", (finished, finished, run.id))])
+        sql = "UPDATE runs SET finished = ?, settled = ?, run = ? WHERE id = ?"
+        self.db.write([(sql, (finished, finished, pack(run), run.id))])
 
     def set_settled(self, run: KnownRun) -> None:
         self.db.write([("UPDATE runs SET settled = 1 WHERE id = ?", (run.id,))])
 
     def unsettled(self) -> list[KnownRun]:
         """The runs that may have applied rows which are not in this memory yet."""
-        return [run for (name,) in self.db.read("SELECT id FROM runs WHERE NOT settled") if (run := self.run(name))]
+        return list(self._runs("WHERE NOT settled"))
+
+    def may_have_applied(self) -> bool:
+        return bool(self.sent.count() or self.keys.has_applied() or self.unsettled())
 
     def keep_positions(self, store: RunStore) -> None:
         self.db.write(copy_positions(store.db))
@@ -128,3 +146,14 @@ class Memory:
 
         if risks:
             self.db.write(statements())
+
+
+def move_memory(source: Path, target: Path | None) -> None:
+    """With no `target` it is deleted."""
+    for ending in ("-wal", "-shm", ""):
+        if (file := source.with_name(source.name + ending)).exists():
+            if target:
+                file.replace(target.with_name(target.name + ending))
+            else:
+                file.unlink()
+    sync_folder(source.parent)

@@ -29,29 +29,37 @@ class Outputs:
         for result in results:
             identity = result.digest if result.key is None else str(result.key)
             succeeded, line = result.verdict is None, result.output
-            earlier = self._earlier(result, identity, ordinal, partial)
+            exported = result.past.exported_number if partial and result.past else None
+            number = exported or result.number
+            earlier = self._same_row(result, identity, ordinal, number)
+            if not earlier and result.key is not None and result.retries < 0:
+                earlier = self._same_row(result, result.digest, ordinal, number)  # it was sent before the job had a key
+            if not earlier and exported:
+                earlier = self._uncorrected(exported, ordinal)
             place = earlier[1:3] if earlier and partial else (ordinal, result.number)
             if earlier and earlier[3] and not succeeded:
                 line = _with_earlier_values(line, earlier[4]) if line else earlier[4]
                 sql = """UPDATE outputs SET ordinal = ?, number = ?, place = ?, place_number = ?, line = ?
                          WHERE version = ?"""
-                yield sql, (ordinal, result.number, *place, line, earlier[0])
+                yield sql, (ordinal, number, *place, line, earlier[0])
                 continue
             if earlier:
                 yield "DELETE FROM outputs WHERE version = ?", (earlier[0],)
             if line or troubled(result.verdict):  # with no line, it holds the place for a later success
-                values = (result.stream, identity, ordinal, result.number, *place, succeeded, line)
+                values = (result.stream, identity, ordinal, number, *place, succeeded, line)
                 yield "INSERT INTO outputs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", values
 
-    def _earlier(self, result: Result, identity: bytes | str, ordinal: int, partial: bool) -> Any:
+    def _same_row(self, result: Result, identity: bytes | str, ordinal: int, number: int) -> Any:
         """The output row that this result speaks of again."""
         # Of equal rows: the very same one, else one that was sent if this is not, else one that was not.
         sql = f"""{_FIELDS} WHERE identity = ? AND stream = ? AND (ordinal <> ? OR number = ?)
                   ORDER BY ordinal = ? DESC, succeeded = ? DESC, place, place_number LIMIT 1"""
-        found = self._db.read(sql, (identity, result.stream, ordinal, result.number, ordinal, result.retries < 0))
-        if not found and partial and result.past and result.past.exported_number:
-            sql = f"{_FIELDS} WHERE number = ? AND NOT succeeded AND ordinal < ? ORDER BY ordinal DESC"
-            found = self._db.read(sql, (result.past.exported_number, ordinal))
+        found = self._db.read(sql, (identity, result.stream, ordinal, number, ordinal, result.retries < 0))
+        return found[0] if found else None
+
+    def _uncorrected(self, number: int, ordinal: int) -> Any:
+        sql = f"{_FIELDS} WHERE number = ? AND NOT succeeded AND ordinal < ? ORDER BY ordinal DESC LIMIT 1"
+        found = self._db.read(sql, (number, ordinal))
         return found[0] if found else None
 
     def drop_earlier(self, ordinal: int, succeeded_too: bool) -> None:

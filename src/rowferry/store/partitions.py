@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from rowferry.core.cursor import Position
+from rowferry.core.protocols import Seen
 from rowferry.core.ranges import Ranges
 from rowferry.core.reading import Partition
 from rowferry.core.rows import Block, joined
@@ -21,6 +22,9 @@ _COUNT = """INSERT INTO streams VALUES (?, ?, ?, ?) ON CONFLICT (name) DO UPDATE
 # `position` may not be null, so this fails if the position is no longer the one that was read.
 _SET_POSITION = """INSERT INTO positions VALUES (?, ?) ON CONFLICT (scope) DO UPDATE
                    SET position = CASE WHEN positions.position = ? THEN excluded.position END"""
+
+
+_FIELDS = "rowferry fields"
 
 
 class Concealer(Protocol):
@@ -89,18 +93,23 @@ class StoredPartitions:
         for block in blocks:
             self._changes += append_block(self.routes.blocks, block, (partition.name, self._lane.number))
 
-    def saw(self, partition: Partition, mark: Any, digests: bytes) -> None:
+    def saw(self, partition: Partition, mark: Any, digests: bytes, fields: list[str] | None = None) -> None:
         sql = "INSERT INTO seen (scope, owner, held, mark, digests) VALUES (?, ?, 1, ?, ?)"
-        self._changes.append((sql, (partition.scope, partition.name, self._dump(mark), digests)))
+        stored = self._dump({_FIELDS: fields, "mark": mark} if fields else mark)
+        self._changes.append((sql, (partition.scope, partition.name, stored, digests)))
 
-    def seen(self, partition: Partition, overlaps: Callable[[Any], bool]) -> Bag | None:
+    def seen(self, partition: Partition, overlaps: Callable[[Any], bool]) -> Seen:
         # A partition that goes on from a token does not meet its own earlier pages again.
         own = partition.name if partition.token is not None else ""
-        found = self._db.read(
-            "SELECT id, mark FROM seen WHERE scope = ? AND (owner = '' OR owner <> ?)", (partition.scope, own)
-        )
-        ids = [number for number, mark in found if overlaps(self._load(mark))]
-        return Bag(self._digests(ids)) if ids else None
+        ids: dict[tuple[str, ...], list[int]] = {}
+        for number, mark, fields in self._marks(partition.scope, "(owner = '' OR owner <> ?)", own):
+            if overlaps(mark):
+                ids.setdefault(tuple(fields), []).append(number)
+        return [(list(fields) or None, Bag(self._digests(numbers))) for fields, numbers in ids.items()]
+
+    def forget_seen(self, partition: Partition, overlaps: Callable[[Any], bool]) -> None:
+        forgotten = [(number,) for number, mark, _ in self._marks(partition.scope, "owner = ?", "") if overlaps(mark)]
+        self._changes.append(("DELETE FROM seen WHERE id = ?", forgotten))
 
     def advance(self, partition: Partition) -> None:
         self._advanced[partition.name] = partition
@@ -115,9 +124,7 @@ class StoredPartitions:
             return
         self._changes.append(("UPDATE seen SET owner = '', held = 0 WHERE owner = ?", (name,)))
         self.commit()
-        found = self._db.read("SELECT id, mark FROM seen WHERE scope = ? AND owner = ''", (scope,))
-        if forgotten := [(number,) for number, mark in found if not remembers(self._load(mark))]:
-            self._changes.append(("DELETE FROM seen WHERE id = ?", forgotten))
+        self.forget_seen(partition, lambda mark: not remembers(mark))
 
     def fail(self, partition: Partition, error: str | None) -> None:
         self.commit()
@@ -173,6 +180,16 @@ class StoredPartitions:
         for owner in {hold[0] for hold in holds}:
             self._changes.append(("DELETE FROM holds WHERE owner = ?", (owner,)))
             self._changes.append(("DELETE FROM seen WHERE owner = ? AND held = 1", (owner,)))
+
+    def _marks(self, scope: str, condition: str, owner: str) -> Iterator[tuple[int, Any, list[str]]]:
+        """For each page that was seen, its id, its mark, and the fields of its digests unless that is all of them."""
+        for number, text in self._db.read(f"SELECT id, mark FROM seen WHERE scope = ? AND {condition}", (scope, owner)):
+            mark = self._load(text)
+            yield (
+                (number, mark["mark"], mark[_FIELDS])
+                if isinstance(mark, dict) and _FIELDS in mark
+                else (number, mark, [])
+            )
 
     def _digests(self, ids: list[int]) -> Iterator[bytes]:
         for number in ids:

@@ -60,8 +60,13 @@ class KeyMemory:
     def counts(self) -> dict[str, int]:
         return dict(self._db.read("SELECT outcome, count(*) FROM keys GROUP BY outcome"))
 
-    def has_applied(self) -> bool:
-        return bool(self._db.read("SELECT 1 FROM keys WHERE progress IS NOT NULL OR outcome = ? LIMIT 1", (UNKNOWN,)))
+    def has_applied(self, stream: str | None = None) -> bool:
+        sql = "SELECT 1 FROM keys WHERE stream = coalesce(?, stream) AND (progress IS NOT NULL OR outcome = ?) LIMIT 1"
+        return bool(self._db.read(sql, (stream, UNKNOWN)))
+
+    def forget_requests(self) -> None:
+        """Every row then counts as changed. What was applied stays known."""
+        self._db.write([("UPDATE keys SET digests = ?", (b"",))])
 
     def forget(self) -> None:
         self._db.write([("DELETE FROM keys", ())])
