@@ -19,8 +19,6 @@ Statement = tuple[str, tuple[Any, ...] | list[tuple[Any, ...]]]
 
 BUSY_SECONDS = 5
 BULK_ROWS = 500
-CACHE_KIB = 8000
-"""It holds a full inbox, so that intake's pages reach the disk in its commit, off the event loop."""
 
 
 class Conflict(Exception):
@@ -74,7 +72,6 @@ class Sqlite:
                 self._db.executescript(f"PRAGMA journal_mode=OFF; PRAGMA cache_size=-16000; {schema}")
                 return
             self._db.executescript("PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; PRAGMA secure_delete=OFF")
-            self._db.execute(f"PRAGMA cache_size=-{CACHE_KIB}")
             found = self._db.execute("PRAGMA user_version").fetchone()[0]
         except sqlite3.Error as error:
             raise self._explain(error) from None
