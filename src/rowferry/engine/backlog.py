@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -41,7 +42,7 @@ class Backlog:
             usual = all(row.past is NO_PAST for row in rows)
         if self._allowed is not None:
             rows = self._within_limit(rows, self._allowed)
-        if usual and not self._sender.keeps_order and not (self._filling and self._filling[0].past is not NO_PAST):
+        if usual and not (self._filling and self._filling[0].past is not NO_PAST) and not self._must_keep_order(rows):
             self._form_usual(rows)
         else:
             for row in rows:
@@ -75,11 +76,22 @@ class Backlog:
         self._allowed = max(allowed - len(rows), 0)
         return rows[:allowed]
 
+    def _must_keep_order(self, rows: list[Row]) -> bool:
+        """Whether any of these shares its key with another, or with a row that may not be finished."""
+        if not self._sender.keeps_order:
+            return False
+        keys = {row.key for row in chain(self._filling, rows)}
+        return len(keys) < len(self._filling) + len(rows) or not self._latest.keys().isdisjoint(keys)
+
     def _form_usual(self, rows: list[Row]) -> None:
         size, rows = self._sender.batch_size, self._filling + rows
         full = len(rows) - len(rows) % size
-        self.ready.extend([Unit(rows[at : at + size]) for at in range(0, full, size)])
+        units = [Unit(rows[at : at + size]) for at in range(0, full, size)]
+        self.ready.extend(units)
         self._filling = rows[full:]
+        if self._sender.keeps_order:
+            self._latest.update({row.key: unit for unit in units for row in unit.rows})
+            self._filling_keys = {row.key for row in self._filling}
 
     def _place(self, row: Row) -> None:
         if self._filling:

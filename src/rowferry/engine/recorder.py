@@ -27,23 +27,19 @@ class Recorder:
         self._closed = False
         self._results: list[Result] = []
         self._marks: list[Mark] = []
-        self._asking: list[Unit] = []
-        self._committed: asyncio.Event | None = None
+        self._asking: list[tuple[Unit, asyncio.Future[None]]] = []
+        self._units_finished = 0
         self._timer: asyncio.TimerHandle | None = None
         self._measured = (clock.monotonic(), meter.requests, meter.seconds)
 
     async def intend(self, unit: Unit) -> None:
         if self._stop.halt_reason or (self._stop.requested and not unit.active):
             raise Released
-        if self._committed is None:
-            self._committed = asyncio.Event()
+        if not self._asking:
             self._loop.call_soon(self.commit)  # every slot that is freed in this turn of the loop shares it
-        self._asking.append(unit)
-        try:
-            await self._committed.wait()
-        except asyncio.CancelledError:
-            self._asking = [other for other in self._asking if other is not unit]
-            raise
+        committed = self._loop.create_future()
+        self._asking.append((unit, committed))
+        await committed
         if not unit.intent:
             raise Released
 
@@ -54,26 +50,27 @@ class Recorder:
 
     def finish(self, results: list[Result]) -> None:
         self._results += results
+        self._units_finished += 1
         if self._timer is None:
             self._commit_later()
 
     def commit(self) -> bool:
         """Whether everything so far is durable. If not, the run is halted."""
         ahead = self._plan_ahead()
-        asking, self._asking = self._asking, []
-        committed, self._committed = self._committed, None
+        asking = [(unit, committed) for unit, committed in self._asking if not committed.cancelled()]
+        self._asking = []
         if self._timer:
             self._timer.cancel()
             self._timer = None
         try:
-            self._write([*asking, *(unit for unit in ahead if not unit.intent)])
+            self._write([*(unit for unit, _ in asking), *(unit for unit in ahead if not unit.intent)])
         except (Halt, StaleOwner) as error:
             self.stale = error if isinstance(error, StaleOwner) else self.stale
             self._stop.halt(str(error))
             return False
         finally:
-            if committed:
-                committed.set()
+            for _, committed in asking:
+                committed.set_result(None)
         if ahead:
             self._commit_later()  # to release them if the server stalls
         return True
@@ -110,7 +107,8 @@ class Recorder:
         meter, now = self._meter, self._clock.monotonic()
         since, requests_before, seconds_before = self._measured
         self._measured = (now, meter.requests, meter.seconds)
-        requests = meter.requests - requests_before
+        requests, finished, self._units_finished = meter.requests - requests_before, self._units_finished, 0
         if self._closed or self._stop.requested or meter.seconds - seconds_before >= requests * AHEAD_SECONDS:
             return 0
-        return min(int(requests * AHEAD_SECONDS / max(now - since, AHEAD_SECONDS / 2)), meter.requests // AHEAD_SHARE)
+        units_per_second = min(requests, finished) / max(now - since, AHEAD_SECONDS / 2)
+        return min(int(units_per_second * AHEAD_SECONDS), meter.requests // AHEAD_SHARE)

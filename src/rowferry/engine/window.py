@@ -109,7 +109,7 @@ class Window:
                     await self._wait_for(unit.after)
                 await deliver(unit, desk)
                 slots[slot] = None
-                unit.done, unit.after = True, None
+                unit.done, unit.after, unit.rows = True, None, []  # the backlog may hold it for a second more
                 if self._unit_done:
                     self._unit_done.set()
         except Released:

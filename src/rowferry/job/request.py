@@ -13,7 +13,7 @@ from rowferry.job import spec
 from rowferry.job.document import Place, dotted
 from rowferry.job.expression import Evaluate, Expression, Names, constant
 from rowferry.job.secrets import Secrets, names_credential
-from rowferry.job.template import Compiler
+from rowferry.job.template import Compiler, is_mapping
 from rowferry.job.url import UrlTemplate, encode_form
 
 REPLY_NAMES = frozenset({"status", "headers", "body", "links"})
@@ -86,8 +86,12 @@ class RequestPlan:
         self._compile_headers()
         self.grant = self._compile_auth(make((), False))
         self.uses = compiler.names
-        self.only_copies = not (self._row_headers or self._query or request.form or request.ndjson) and (
-            self.url.fixed and all(leaf.plain or not leaf.names for leaf in compiler.leaves)
+        # A form or a list of lines that is one value may turn out to be of the wrong shape.
+        is_shaped = not request.ndjson and (request.form is None or is_mapping(request.form))
+        self.only_copies = (
+            is_shaped
+            and not (self._row_headers or self._query)
+            and (self.url.fixed and all(leaf.plain or not leaf.names for leaf in compiler.leaves))
         )
         """It cannot fail for a row that has the columns it names."""
         conditions = make((), True)

@@ -43,6 +43,11 @@ def _column_of(node: Any) -> str | None:
     return None
 
 
+def is_mapping(node: Any) -> bool:
+    """Whether the job spells out its fields."""
+    return isinstance(node, dict) and _column_of(node) is None and node.keys() != {"value"}
+
+
 class Compiler:
     """Compiles one part of a job, and keeps every expression in it as a leaf."""
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, urljoin
 
@@ -26,6 +27,11 @@ def encode(text: str) -> str:
     return text if _UNRESERVED.fullmatch(text) else quote(text, safe="")
 
 
+@lru_cache(1024, typed=True)
+def _encode_name(name: object) -> str:
+    return encode(str(name))
+
+
 def _pairs(name: str, value: Any) -> Iterator[str]:
     if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -42,6 +48,9 @@ def encode_form(fields: Any, label: str) -> str:
         raise RowError(f"{label}: this must be a mapping of names to values.")
     pairs: list[str] = []
     for name, value in fields.items():
+        if type(value) is str:
+            pairs.append(f"{_encode_name(name)}={encode(value)}")
+            continue
         repeats = isinstance(value, list) and str(name).endswith("[]")
         for item in value if repeats else [value]:
             pairs += _pairs(str(name), item)

@@ -13,7 +13,7 @@ from rowferry.core.rows import FAILED, NO_PAST, SKIPPED, SUCCEEDED, UNKNOWN, Key
 from rowferry.core.values import Record, to_sorted_json, to_text
 from rowferry.job.job import Job
 from rowferry.store.bag import DIGEST_BYTES, Bag
-from rowferry.store.database import Sqlite, in_bulk, marks
+from rowferry.store.database import Sqlite, among, in_bulk
 from rowferry.store.sent import Columns, DigestMemory, KeyMemory, KnownKey
 
 UNCHANGED = Past(Verdict(SKIPPED, "already_sent", "Already delivered, and unchanged since."))
@@ -121,8 +121,9 @@ class KeyGuard:
 
     def _check_some(self, page: Candidates, indexes: list[int], invalid: Callable[[int, str], None]) -> None:
         keys, stream = [str(page.keys[index]) for index in indexes], page.stream
-        sql = f"SELECT key, place, digest FROM met WHERE stream = ? AND key IN ({marks(len(keys))})"
-        met = {key: (place, digest) for key, place, digest in self._met.read(sql, (stream, *keys))}
+        marks, padded = among(keys)
+        sql = f"SELECT key, place, digest FROM met WHERE stream = ? AND key IN ({marks})"
+        met = {key: (place, digest) for key, place, digest in self._met.read(sql, (stream, *padded))}
         known = self._memory.find(stream, keys) if self._memory else {}
         for index, key in zip(indexes, keys, strict=True):
             digest, earlier = page.digests[index], met.get(key)

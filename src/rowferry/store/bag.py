@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from rowferry.store.database import Sqlite, in_bulk, marks
+from rowferry.store.database import Sqlite, among, in_bulk
 
 DIGEST_BYTES = 16
 
@@ -30,8 +30,8 @@ class Bag:
     def take(self, digests: Sequence[bytes]) -> set[int]:
         counts: dict[bytes, int] = {}
         for at in range(0, len(digests) if self._size else 0, 1000):
-            some = digests[at : at + 1000]
-            counts.update(self._db.read(f"SELECT digest, count FROM bag WHERE digest IN ({marks(len(some))})", some))
+            marks, some = among(digests[at : at + 1000])
+            counts.update(self._db.read(f"SELECT digest, count FROM bag WHERE digest IN ({marks})", some))
         taken = set()
         for index, digest in enumerate(digests if counts else ()):
             if counts.get(digest):

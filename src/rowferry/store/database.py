@@ -18,7 +18,7 @@ Statement = tuple[str, tuple[Any, ...] | list[tuple[Any, ...]]]
 """SQL with ? for each parameter, and its parameters. A list of them runs it once for each."""
 
 BUSY_SECONDS = 5
-BULK_ROWS = 500
+BULK_ROWS = 50
 
 
 class Conflict(Exception):
@@ -41,16 +41,19 @@ class Database(Protocol):
     def close(self) -> None: ...
 
 
-def marks(count: int) -> str:
-    return ",".join("?" * count)
+def among(values: Sequence[Any]) -> tuple[str, list[Any]]:
+    """The marks for an IN, and their parameters. Nulls round them up, so that few statements must be prepared."""
+    padded = [*values, *[None] * (-len(values) % BULK_ROWS)]
+    return ",".join("?" * len(padded)), padded
 
 
-def in_bulk(insert: str, rows: Sequence[Sequence[Any]]) -> Iterator[Statement]:
+def in_bulk(insert: str, rows: Sequence[tuple[Any, ...]]) -> Iterator[Statement]:
     """An INSERT of one row, widened to take many at once, which halves its cost."""
-    head, one_row, tail = re.split(r"(?<=VALUES )(\([^)]*\))", insert)
-    for at in range(0, len(rows), BULK_ROWS):
-        some = rows[at : at + BULK_ROWS]
-        yield head + ",".join([one_row] * len(some)) + tail, tuple(chain.from_iterable(some))
+    if full := len(rows) - len(rows) % BULK_ROWS:
+        head, one_row, tail = re.split(r"(?<=VALUES )(\([^)]*\))", insert)
+        wide = [tuple(chain.from_iterable(rows[at : at + BULK_ROWS])) for at in range(0, full, BULK_ROWS)]
+        yield head + ",".join([one_row] * BULK_ROWS) + tail, wide
+    yield insert, list(rows[full:])
 
 
 class Sqlite:

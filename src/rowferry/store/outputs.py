@@ -1,11 +1,11 @@
 """The rows of a sending job's output, kept across runs, so that a later run never loses an earlier one's ids."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from rowferry.core.rows import Result, troubled
 from rowferry.core.values import from_json, to_json
-from rowferry.store.database import Database, Statement
+from rowferry.store.database import Database, Statement, among, in_bulk
 
 # `ordinal` and `number` say which row of which run last spoke of it; `place` and `place_number` where it stands.
 SCHEMA = """
@@ -17,50 +17,63 @@ CREATE INDEX outputs_by_identity ON outputs (identity);
 CREATE INDEX outputs_by_place ON outputs (place, place_number);
 CREATE INDEX outputs_unsent ON outputs (number) WHERE NOT succeeded;
 """
+_INSERT = "INSERT INTO outputs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)"
 _FIELDS = "SELECT version, place, place_number, succeeded, line FROM outputs"
+
+
+class _Earlier(NamedTuple):
+    version: int
+    place: tuple[int, int]
+    succeeded: bool
+    line: bytes
 
 
 class Outputs:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def take(self, results: Iterable[Result], ordinal: int, partial: bool) -> Iterator[Statement]:
+    def take(self, results: list[Result], ordinal: int, partial: bool) -> Iterator[Statement]:
         """Each statement must run before the next is asked for."""
-        for result in results:
-            identity = result.digest if result.key is None else str(result.key)
-            succeeded, line = result.verdict is None, result.output
-            exported = result.past.exported_number if partial and result.past else None
-            number = exported or result.number
-            earlier = self._same_row(result, identity, ordinal, number)
-            if not earlier and result.key is not None and result.retries < 0:
-                earlier = self._same_row(result, result.digest, ordinal, number)  # it was sent before the job had a key
-            if not earlier and exported:
-                earlier = self._uncorrected(exported, ordinal)
-            place = earlier[1:3] if earlier and partial else (ordinal, result.number)
-            if earlier and earlier[3] and not succeeded:
-                line = _with_earlier_values(line, earlier[4]) if line else earlier[4]
-                sql = """UPDATE outputs SET ordinal = ?, number = ?, place = ?, place_number = ?, line = ?
-                         WHERE version = ?"""
-                yield sql, (ordinal, number, *place, line, earlier[0])
-                continue
-            if earlier:
-                yield "DELETE FROM outputs WHERE version = ?", (earlier[0],)
-            if line or troubled(result.verdict):  # with no line, it holds the place for a later success
-                values = (result.stream, identity, ordinal, number, *place, succeeded, line)
-                yield "INSERT INTO outputs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", values
+        for at in range(0, len(results), 1000):
+            some = results[at : at + 1000]
+            identities = [result.digest if result.key is None else str(result.key) for result in some]
+            marks, padded = among(identities)
+            sql = f"SELECT identity FROM outputs WHERE identity IN ({marks})"
+            met = {identity for (identity,) in self._db.read(sql, padded)}
+            new: list[tuple[Any, ...]] = []
+            for result, identity in zip(some, identities, strict=True):
+                exported = result.past.exported_number if partial and result.past else None
+                number, place, earlier = exported or result.number, (ordinal, result.number), None
+                if identity in met or exported or result.retries < 0:
+                    yield from in_bulk(_INSERT, new)
+                    new, earlier = [], self._earlier(result, identity, ordinal, exported)
+                met.add(identity)
+                if earlier:
+                    place = earlier.place if partial else place
+                    if earlier.succeeded and result.verdict:
+                        yield _keeping_success(earlier, result.output, ordinal, number, place)
+                        continue
+                    yield "DELETE FROM outputs WHERE version = ?", (earlier.version,)
+                if result.output or troubled(result.verdict):  # with no line, it holds the place for a later success
+                    new.append(
+                        (result.stream, identity, ordinal, number, *place, 0 if result.verdict else 1, result.output)
+                    )
+            yield from in_bulk(_INSERT, new)
 
-    def _same_row(self, result: Result, identity: bytes | str, ordinal: int, number: int) -> Any:
+    def _earlier(self, result: Result, identity: bytes | str, ordinal: int, exported: int | None) -> _Earlier | None:
         """The output row that this result speaks of again."""
+        number = exported or result.number
         # Of equal rows: the very same one, else one that was sent if this is not, else one that was not.
-        sql = f"""{_FIELDS} WHERE identity = ? AND stream = ? AND (ordinal <> ? OR number = ?)
-                  ORDER BY ordinal = ? DESC, succeeded = ? DESC, place, place_number LIMIT 1"""
-        found = self._db.read(sql, (identity, result.stream, ordinal, number, ordinal, result.retries < 0))
-        return found[0] if found else None
-
-    def _uncorrected(self, number: int, ordinal: int) -> Any:
-        sql = f"{_FIELDS} WHERE number = ? AND NOT succeeded AND ordinal < ? ORDER BY ordinal DESC LIMIT 1"
-        found = self._db.read(sql, (number, ordinal))
-        return found[0] if found else None
+        same = f"""{_FIELDS} WHERE identity = ? AND stream = ? AND (ordinal <> ? OR number = ?)
+                   ORDER BY ordinal = ? DESC, succeeded = ? DESC, place, place_number LIMIT 1"""
+        rest = (result.stream, ordinal, number, ordinal, int(result.retries < 0))
+        found = self._db.read(same, (identity, *rest))
+        if not found and result.key is not None and result.retries < 0:
+            found = self._db.read(same, (result.digest, *rest))  # it was sent before the job had a key
+        if not found and exported:
+            sql = f"{_FIELDS} WHERE number = ? AND NOT succeeded AND ordinal < ? ORDER BY ordinal DESC LIMIT 1"
+            found = self._db.read(sql, (exported, ordinal))
+        return _Earlier(found[0][0], found[0][1:3], *found[0][3:]) if found else None
 
     def drop_earlier(self, ordinal: int, succeeded_too: bool) -> None:
         self._db.write([("DELETE FROM outputs WHERE ordinal < ? AND (? OR NOT succeeded)", (ordinal, succeeded_too))])
@@ -83,6 +96,11 @@ class Outputs:
         return self._db.read(sql, (version, stream))
 
 
-def _with_earlier_values(line: bytes, earlier: bytes) -> bytes:
+def _keeping_success(
+    earlier: _Earlier, line: bytes | None, ordinal: int, number: int, place: tuple[int, int]
+) -> Statement:
     """The row's own columns as they are now, and the new columns as an earlier success left them."""
-    return to_json(from_json(earlier) | {name: value for name, value in from_json(line).items() if value is not None})
+    filled = {name: value for name, value in from_json(line).items() if value is not None} if line else {}
+    line = to_json(from_json(earlier.line) | filled) if filled else earlier.line
+    sql = "UPDATE outputs SET ordinal = ?, number = ?, place = ?, place_number = ?, line = ? WHERE version = ?"
+    return sql, (ordinal, number, *place, line, earlier.version)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from rowferry.core.retry import IDEMPOTENT
 from rowferry.core.rows import FAILED, FRESH, SUCCEEDED, UNKNOWN, Progress, Result
 from rowferry.store.bag import DIGEST_BYTES
-from rowferry.store.database import Database, Statement, in_bulk, marks
+from rowferry.store.database import Database, Statement, among, in_bulk
 from rowferry.store.lane import pack
 
 Columns = list[str] | None
@@ -46,9 +46,10 @@ class KeyMemory:
         self._db = db
 
     def find(self, stream: str, keys: Sequence[str]) -> dict[str, KnownKey]:
+        marks, padded = among(keys)
         sql = f"""SELECT key, ordinal, outcome, digests, repeats, progress FROM keys
-                  WHERE stream = ? AND key IN ({marks(len(keys))})"""
-        return {row[0]: KnownKey(*row[1:]) for row in self._db.read(sql, (stream, *keys))}
+                  WHERE stream = ? AND key IN ({marks})"""
+        return {row[0]: KnownKey(*row[1:]) for row in self._db.read(sql, (stream, *padded))}
 
     def copy(self) -> Iterator[Statement]:
         yield "DELETE FROM keys", ()
