@@ -11,14 +11,15 @@ from bisect import bisect
 from collections import Counter
 
 import pytest
+from feeds import landed, page_of, pull, source
 from harness import DROP, HANG, Work, wait_for
 from sending import Hold, counts, expect, kill, prepare, recorded, script, sent, start, times
 
 from rowferry.core.protocols import Clock
 from rowferry.job.job import Job
 from rowferry.runner.begin import resume
-from rowferry.runner.mover import Options
-from rowferry.runner.parts import Outside
+from rowferry.runner.options import Options
+from rowferry.runner.outside import Outside
 from rowferry.store.directory import RunDirectory
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -245,3 +246,20 @@ def test_a_disk_that_is_full_from_the_start_sends_nothing(small_disk, api, spare
     (work.path / "ballast").unlink()
     expect(work.run("run", "job.yaml"), 0)
     assert sent(api) == list(range(1, 101))
+
+
+@linux_only
+def test_a_disk_that_fills_during_a_pull_loses_and_doubles_no_row(small_disk, api):
+    work, rows = small_disk, [{"id": number, "pad": os.urandom(500).hex()} for number in range(1, 401)]
+
+    def handler(request):
+        if request.number == 5:
+            fill(work)
+        return page_of(rows, request, 10)
+
+    api.handler = handler
+    pull(work, source(api))
+    expect(work.run("run", "job.yaml"), 3, "disk is full")
+    (work.path / "ballast").unlink()
+    expect(work.run("resume"), 0)
+    assert landed(work) == list(range(1, 401))

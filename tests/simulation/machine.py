@@ -14,10 +14,10 @@ import pytest
 from rowferry.core.errors import Halt, StaleOwner
 from rowferry.core.protocols import Clock, Stop
 from rowferry.engine import checkpoint
-from rowferry.runner import begin, parts
-from rowferry.runner.mover import Options
-from rowferry.runner.parts import Outside
-from rowferry.store import directory, ledger, memory
+from rowferry.runner import place, streams
+from rowferry.runner.options import Options
+from rowferry.runner.outside import Outside
+from rowferry.store import directory, home, ledger, memory
 from simulation.world import Loop, World
 
 
@@ -160,13 +160,14 @@ def installed(disk: Disk, block_rows: int) -> Iterator[None]:
         replace = stack.enter_context(pytest.MonkeyPatch.context()).setattr
         replace(directory, "Sqlite", disk.open)
         replace(memory, "Sqlite", disk.open)
-        replace(directory, "replace_file", disk.replace_file)
-        replace(directory, "sync_folder", lambda folder: None)
+        for module in (directory, home):
+            replace(module, "replace_file", disk.replace_file)
+            replace(module, "sync_folder", lambda folder: None)
         replace(directory, "RESERVE_BYTES", 1)
         replace(directory, "secrets", SimpleNamespace(token_hex=lambda size: world.random.randbytes(size).hex()))
         replace(ledger, "sync", disk.fsync)
-        replace(begin, "locked", lambda *_: nullcontext())
+        replace(place, "locked", lambda *_: nullcontext())
         replace(directory, "is_locked", lambda path: False)
         replace(checkpoint, "threading", SimpleNamespace(Thread=thread))
-        replace(parts, "BlockingSource", partial(SmallPages, block_rows))
+        replace(streams, "BlockingSource", partial(SmallPages, block_rows))
         yield

@@ -119,30 +119,33 @@ def _body(data: list[str], content_type: str) -> tuple[str, Any]:
     return body
 
 
-def parse(command: str) -> Curl:
-    given: dict[str, str] = {}
-    headers: dict[str, str] = {}
-    urls, data, query = list[str](), list[str](), list[str]()
-    for name, value in _options(iter(_words(command))):
-        given[name] = value
+def _data(options: list[tuple[str, str]]) -> Iterator[str]:
+    for name, value in options:
         if name in ("form", "form-string", "upload-file", "aws-sigv4"):
             raise _error(f"rowferry cannot do what --{name} does. Use the API's JSON or plain form example.")
         if name == "json" or name.startswith("data"):
             if value.startswith("@") and name != "data-raw":
                 raise _error("the body comes from a file. Put a sample of it in the command, in place of the @name.")
-            data.append(_encoded(value) if name == "data-urlencode" else value)
-        elif name == "url-query":
-            query.append(_encoded(value))
-        elif name == "url":
-            urls.append(value)
-        elif name == "header":
+            yield _encoded(value) if name == "data-urlencode" else value
+
+
+def _headers(options: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    for name, value in options:
+        if name == "header":
             header, colon, text = value.partition(":")
             if header and colon and text.strip():
-                headers[header.strip()] = text.strip()
+                yield header.strip(), text.strip()
         elif name in ("cookie", "user-agent", "referer"):
-            headers[name.title()] = value
+            yield name.title(), value
         elif name == "oauth2-bearer":
-            headers["Authorization"] = f"Bearer {value}"
+            yield "Authorization", f"Bearer {value}"
+
+
+def parse(command: str) -> Curl:
+    options = list(_options(iter(_words(command))))
+    given, headers, data = dict(options), dict(_headers(options)), list(_data(options))
+    urls = [value for name, value in options if name == "url"]
+    query = [_encoded(value) for name, value in options if name == "url-query"]
     if len(urls) != 1:
         raise _error(f"the command must have one URL, and {len(urls)} words look like one. Check its quotes.")
     url, _, in_url = urls[0].partition("#")[0].partition("?")

@@ -12,7 +12,8 @@ from rowferry.cli.terminal import COLOURS, count_of_rows, for_shell, printable, 
 from rowferry.core.errors import RowferryError
 from rowferry.core.tally import Cause
 from rowferry.runner.summary import Summary
-from rowferry.store.directory import RunDirectory, latest_run
+from rowferry.store.directory import RunDirectory
+from rowferry.store.home import latest_run
 
 SHOWN_CAUSES = 8
 _HEADLINES = {

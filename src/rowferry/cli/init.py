@@ -206,6 +206,9 @@ class _Draft:
             if own in (["value"], ["from"], ["from_column"]):
                 lines.append(f'_: "{{{{ omit }}}}"  # never sent; alone, `{own[0]}` would not be a field\'s name')
             return _nested(head, lines)
+        return self._unmatched(head, sample, place, keep)
+
+    def _unmatched(self, head: str, sample: Any, place: Place, keep: bool) -> list[str]:
         name = next(part for part in reversed(place) if isinstance(part, str))
         is_secret = (
             sample and not isinstance(sample, bool) and any(_is_credential(str(part).rstrip("]")) for part in place)

@@ -35,8 +35,8 @@ def init(data: Path, curl: str | None, output: Path) -> None:
 def validate(job_file: Path, input_file: str | None, as_json: bool) -> None:
     """Check a job and build every row's request, with no network."""
     from rowferry.runner import rehearse
+    from rowferry.runner.inputs import Given
     from rowferry.runner.loop import run_to_end
-    from rowferry.runner.parts import Given
 
     job = load(job_file)
     found = run_to_end(rehearse.validate(job, Given(input_file), say))

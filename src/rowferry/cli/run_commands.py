@@ -13,7 +13,7 @@ from rowferry.cli.terminal import count_of_rows, print_json, printable, say, sho
 
 if TYPE_CHECKING:
     from rowferry.job.job import Job
-    from rowferry.runner.mover import Options
+    from rowferry.runner.options import Options
     from rowferry.runner.summary import Summary
     from rowferry.store.directory import RunDirectory
 
@@ -33,7 +33,8 @@ def _cluster_session(*parts: Any) -> Any:
 
 
 def _directory(run_dir: Path | None) -> "RunDirectory":
-    from rowferry.store.directory import RunDirectory, latest_run
+    from rowferry.store.directory import RunDirectory
+    from rowferry.store.home import latest_run
 
     return RunDirectory(run_dir or latest_run(Path.cwd()))
 
@@ -85,8 +86,8 @@ def _carry_out(
 def run(job_file: Path, dry_run: bool, input_file: str | None, as_json: bool, verbose: bool, **settings: Any) -> None:
     """Run a job, or continue its unfinished run."""
     from rowferry.runner.begin import start
-    from rowferry.runner.mover import Options
-    from rowferry.runner.parts import Given
+    from rowferry.runner.inputs import Given
+    from rowferry.runner.options import Options
 
     if settings["again"] and settings["skip_sent"]:
         raise click.UsageError("--again sends rows that were sent before, and --skip-sent skips them. Choose one.")
@@ -123,7 +124,7 @@ def resume(
 ) -> None:
     """Go on with a run: by default the latest under this folder."""
     from rowferry.runner import begin
-    from rowferry.runner.mover import Options
+    from rowferry.runner.options import Options
 
     directory, options = _directory(run_dir), Options(concurrency=concurrency)
     job = load(job_file or begin.job_file_of(directory), bool(directory.record.lanes))

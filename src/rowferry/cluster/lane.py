@@ -18,8 +18,10 @@ from rowferry.job.document import Document
 from rowferry.job.fingerprint import hosts_fingerprint
 from rowferry.job.inputs import LevelPlan
 from rowferry.job.job import Job
-from rowferry.runner.mover import Mover, Options
-from rowferry.runner.parts import STDIN, Given, Inputs, Outside
+from rowferry.runner.inputs import STDIN, Given, Inputs
+from rowferry.runner.mover import Mover
+from rowferry.runner.options import Options
+from rowferry.runner.outside import Outside
 from rowferry.store.lane import ATTEMPT_BITS, OwnedLane
 from rowferry.store.postgres import Postgres
 from rowferry.store.run_store import RunStore
@@ -170,7 +172,7 @@ class _LaneMover(Mover):
             await self.halting(self._deliver(order.has_succeeded))
 
     async def _read(self, until: float) -> None:
-        self.make_streams(KeyMemory(self.store.db))
+        self.open_streams(KeyMemory(self.store.db))
         if guard := self.screens.keys:  # the copy of the job's memory does not have this run's own results
             for entry in self.store.entries({}):
                 guard.add_met(result for result in entry.results if result.retries >= 0)

@@ -9,8 +9,8 @@ from rowferry.cluster.workflow import RunWorkflow, connect, task_queue
 from rowferry.core.errors import Halt, JobError
 from rowferry.core.values import to_json
 from rowferry.engine.intake import Intake
-from rowferry.runner.mover import Options
-from rowferry.runner.parts import Inputs
+from rowferry.runner.inputs import Inputs
+from rowferry.runner.options import Options
 from rowferry.runner.session import Session
 from rowferry.store.directory import RunDirectory
 from rowferry.store.lane import ATTEMPT_BITS

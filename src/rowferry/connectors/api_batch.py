@@ -13,7 +13,7 @@ from rowferry.core.protocols import Desk, Stop
 from rowferry.core.recovery import share_of
 from rowferry.core.retry import Breaker
 from rowferry.core.rows import FAILED, FRESH, SKIPPED, UNKNOWN, Unit, Verdict
-from rowferry.core.values import OMIT, Missing, to_text
+from rowferry.core.values import Missing, to_text
 from rowferry.core.wire import Reply
 from rowferry.http.caller import Caller
 from rowferry.http.judge import Refusal
@@ -60,11 +60,7 @@ class BatchSender(RowSender):
         now = int(self._caller.clock.wall())
         for row in unit.rows:
             try:
-                item = self._item(
-                    {"row": row.data, "row_number": row.number, "key": row.key, "stream": row.stream, "now": now}
-                )
-                if item is OMIT:
-                    raise RowError("batch.item: it is `omit`. Leave rows out with input.where.")
+                item = self._item(names_of(row) | {"now": now})
             except RowError as error:
                 verdict = Verdict(FAILED, "invalid_row", self._caller.error_text(str(error)))
                 desk.finish([self._refused(row, verdict, row.past.progress, -1)])

@@ -99,10 +99,7 @@ class Steps:
                     desk.note(unit)
                 request = plan.build(names)
             except RowError as error:
-                why = self._caller.error_text(str(error))
-                if plan.until and unit.progress.applied:
-                    return Refusal(Verdict(UNKNOWN, "bad_reply", why), retry.MAYBE_APPLIED)
-                return Refusal(Verdict(FAILED, "invalid_row", why), retry.FAIL)
+                return self._unbuilt(error, plan, unit.progress)
             if self._max_bytes and len(request.body or b"") > self._max_bytes and self._may_split(unit.progress):
                 why = f"This row alone makes a request of {len(request.body or b''):,} bytes, over batch.max_bytes."
                 return Refusal(Verdict(FAILED, "invalid_row", why), retry.SPLIT)
@@ -132,6 +129,12 @@ class Steps:
         if not (applied := tuple(index for index in progress.applied if index not in undone)):
             return FRESH
         return Progress(step, progress.step_count, applied, progress.bodies if step else "")
+
+    def _unbuilt(self, error: RowError, plan: RequestPlan, progress: Progress) -> Refusal:
+        why = self._caller.error_text(str(error))
+        if plan.until and progress.applied:  # only the poll could have told what became of it
+            return Refusal(Verdict(UNKNOWN, "bad_reply", why), retry.MAYBE_APPLIED)
+        return Refusal(Verdict(FAILED, "invalid_row", why), retry.FAIL)
 
     def _may_split(self, progress: Progress) -> bool:
         # The halves of a batch in doubt would have new idempotency keys.

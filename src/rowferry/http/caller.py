@@ -194,11 +194,7 @@ class Caller:
             trouble.action = retry.FAIL  # a stranger was shown no credentials, so its 401 says nothing of them
         action, reply = trouble.action, trouble.reply
         trouble.error = self._without_fetched_tokens(trouble.error, endpoint, sent)
-        if self.on_trouble:
-            others = " and others" if len(unit.rows) > 1 else ""
-            rows = f"row {unit.rows[0].number}{others}: " if unit.rows else ""
-            what = f"{sent.method} {sent.url} -> {reply.status if reply else 'no reply'}, {action}: {trouble.error}"
-            self.on_trouble(rows + self.error_text(what))
+        self._report(trouble, sent, unit)
         if action in (retry.DOUBT, retry.MAYBE_APPLIED):
             unit.progress = in_doubt(unit.progress, self.clock.wall() - (self.clock.monotonic() - sent_at))
         if action == REDIRECT and reply and self._redirect(course, reply):
@@ -224,6 +220,15 @@ class Caller:
         elif may_repeat and not is_free:
             await self.back_off(unit, course.failures, trouble.wait or 0)
         return None
+
+    def _report(self, trouble: Trouble, sent: Request, unit: Unit) -> None:
+        if self.on_trouble:
+            others = " and others" if len(unit.rows) > 1 else ""
+            rows = f"row {unit.rows[0].number}{others}: " if unit.rows else ""
+            status = trouble.reply.status if trouble.reply else "no reply"
+            self.on_trouble(
+                rows + self.error_text(f"{sent.method} {sent.url} -> {status}, {trouble.action}: {trouble.error}")
+            )
 
     def _without_fetched_tokens(self, text: str, endpoint: Endpoint, sent: Request) -> str:
         """A token from an earlier step may be new for each row, so it is not among the job's secrets."""

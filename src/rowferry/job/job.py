@@ -9,21 +9,25 @@ from typing import Any
 from msgspec import UNSET
 
 from rowferry.core import retry
-from rowferry.core.errors import JobError
+from rowferry.core.errors import JobError, RowError
+from rowferry.core.values import OMIT
 from rowferry.job import spec
 from rowferry.job.document import Document
-from rowferry.job.expression import Evaluate
+from rowferry.job.expression import Evaluate, Names
 from rowferry.job.inputs import ROW_NAMES, StreamPlan, plan_streams
 from rowferry.job.request import REPLY_NAMES, RequestPlan, compile_rules
 from rowferry.job.secrets import Environment, Secrets
 from rowferry.job.template import Compiler
 
+Fields = dict[str | None, bool]
+"""Fields that a job reads, in order, and whether each must be there. None is the whole value."""
+
 _RESERVED = {*ROW_NAMES, *REPLY_NAMES, "key", "env", "now", "omit", "items", "result", "token", "parent", "page"}
 
 
-def fields_of(name: str, compilers: Iterable[Compiler]) -> dict[str | None, bool]:
-    """The fields of `name` that they read, in order, and whether each must be there. None is the whole of it."""
-    fields: dict[str | None, bool] = {}
+def fields_of(name: str, compilers: Iterable[Compiler]) -> Fields:
+    """The fields of `name` that they read."""
+    fields: Fields = {}
     for compiler in compilers:
         for leaf in compiler.leaves:
             for (owner, field), needed in leaf.fields.items():
@@ -149,9 +153,16 @@ class Job:
         if batch.match_key and not self.keyed:
             raise self.document.error(("batch", "match_key"), "this needs `input.key`, to match against.")
         self.item_compiler = self._request_compiler(self._row_names)
-        self.item = self.item_compiler.value(
+        evaluate = self.item_compiler.value(
             "{{ row }}" if batch.item is UNSET else batch.item, ("batch", "item")
         ).evaluate
+
+        def item(names: Names) -> Any:
+            if (value := evaluate(names)) is OMIT:
+                raise RowError("batch.item: it is `omit`. Leave rows out with input.where.")
+            return value
+
+        self.item = item
         replies = [*REPLY_NAMES, *self.step_names, "items"]
 
         def compiled(key: str, *more: str) -> Evaluate | None:

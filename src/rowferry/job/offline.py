@@ -5,7 +5,7 @@ from typing import Any
 
 from rowferry.core.errors import RowError
 from rowferry.core.reading import Page
-from rowferry.core.values import OMIT, Missing, to_json
+from rowferry.core.values import Missing, to_json
 from rowferry.job.expression import Expression, Names
 from rowferry.job.fingerprint import what_is_sent
 from rowferry.job.job import Job, fields_of
@@ -51,8 +51,7 @@ class Rehearsal:
         hide = self._hider(self._job.spec.batch)
 
         def build(names: Names, describe: bool) -> bytes:
-            if (value := item(names)) is OMIT:
-                raise RowError("batch.item: it is `omit`. Leave rows out with input.where.")
+            value = item(names)
             try:
                 return hide(to_json(value)) + fixed
             except TypeError as error:

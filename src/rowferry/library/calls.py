@@ -17,9 +17,10 @@ from rowferry.job.job import Job
 from rowferry.library.threads import Awaiting, Blocking, Rows
 from rowferry.runner import begin, review
 from rowferry.runner.loop import in_background
-from rowferry.runner.mover import Options
+from rowferry.runner.options import Options
 from rowferry.runner.summary import Snapshot, Summary, trouble_of
-from rowferry.store.directory import Home, RunDirectory, latest_run
+from rowferry.store.directory import RunDirectory
+from rowferry.store.home import Home, latest_run
 
 PathLike = str | os.PathLike[str]
 JobLike = PathLike | Mapping[str, Any]

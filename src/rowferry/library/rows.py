@@ -12,7 +12,7 @@ from rowferry.core.errors import InputError, ReadError
 from rowferry.core.json_limits import TOO_DEEP, is_too_deep
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page, Partition
 from rowferry.core.values import Spelled, from_json
-from rowferry.runner.parts import Given
+from rowferry.runner.inputs import Given
 
 PAGE_SIZE = PAGE_ROWS // 2
 MAX_ROW_BYTES = 64 << 20

@@ -12,7 +12,7 @@ from rowferry.core.rows import Block
 from rowferry.job.inputs import StreamPlan
 from rowferry.job.job import Job
 from rowferry.runner.outputs import is_file, target_of
-from rowferry.store.directory import HOME, Home
+from rowferry.store.home import Home
 
 
 class _Naming:
@@ -47,5 +47,5 @@ def connector_stream(job: Job, plan: StreamPlan, screen: Screen, incremental: se
                 )
 
     assert plan.leaf.connector is not None
-    source = ConnectorSource(job, plan.leaf.connector, Home(job.folder / HOME), check)
+    source = ConnectorSource(job, plan.leaf.connector, Home.beside(job.folder), check)
     return Stream(plan.name, [Level(source)], ConnectorCursor(), _Naming(screen))

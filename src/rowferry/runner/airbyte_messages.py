@@ -16,7 +16,8 @@ from rowferry.job.fingerprint import hosts_fingerprint
 from rowferry.job.job import Job
 from rowferry.runner.remembered import shown_position
 from rowferry.runner.summary import Summary
-from rowferry.store.directory import Home, RunDirectory
+from rowferry.store.directory import RunDirectory
+from rowferry.store.home import Home
 from rowferry.store.memory import Memory
 from rowferry.store.run_store import RunStore, read_positions
 

@@ -18,9 +18,9 @@ from rowferry.job.job import Job
 from rowferry.job.secrets import Environment, Secrets
 from rowferry.runner import begin
 from rowferry.runner.airbyte_messages import NO_STATE, Emitter, Reading, seed
-from rowferry.runner.mover import Options
+from rowferry.runner.options import Options
 from rowferry.runner.summary import trouble_of
-from rowferry.store.directory import Home
+from rowferry.store.home import Home
 
 _DRAFT = "http://json-schema.org/draft-07/schema#"
 _ENV_NAME = re.compile(r"""(?<![\w./-])env(?:\.(\w+)|\[\s*['"](\w+)['"]\s*\])(\s*\|\s*d(?:efault)?\b)?""")

@@ -10,77 +10,16 @@ from rowferry.core.errors import Halt, InputError, JobError, damaged
 from rowferry.job.fingerprint import hosts_fingerprint, job_fingerprint, settings_fingerprint
 from rowferry.job.job import Job
 from rowferry.runner import handover, history, outputs
+from rowferry.runner.inputs import REPLACES, STDIN, Given, Inputs
 from rowferry.runner.monitor import reason_to_halt
-from rowferry.runner.mover import Options
-from rowferry.runner.parts import REPLACES, STDIN, Given, Inputs
+from rowferry.runner.options import Options
+from rowferry.runner.place import Place
 from rowferry.runner.session import Session
 from rowferry.runner.summary import Summary
-from rowferry.store.database import Sqlite
-from rowferry.store.directory import HOME, Fingerprints, Home, RunDirectory, RunRecord, relative_to
-from rowferry.store.disk import locked
-from rowferry.store.memory import KnownRun, Memory, move_memory
+from rowferry.store.directory import HOME, Fingerprints, RunDirectory, RunRecord, relative_to
+from rowferry.store.home import Home
+from rowferry.store.memory import KnownRun
 from rowferry.store.run_store import RunStore, copy_positions
-
-
-class _Place:
-    """A job's home and memory, held under its lock."""
-
-    def __init__(self, home: Home, job_name: str, closing: AsyncExitStack) -> None:
-        self.home, self.closing, self._job_name = home, closing, job_name
-        home.create()
-        closing.enter_context(locked(home.lock_of(job_name), job_name))
-        self.latest_before = home.latest()
-
-    def open_memory(self, job: Job, hosts: str, options: Options) -> None:
-        path = self.home.memory_of(self._job_name, hosts)
-        if not options.again:
-            history.check_other_memories(self.home, job, path, adopt=options.skip_sent)
-        self.memory = Memory(path)
-        self.closing.callback(self.memory.db.close)
-
-    def take_memory_of(self, old_name: str, hosts: str) -> None:
-        """The job's file has been renamed."""
-        path = self.home.memory_of(self._job_name, hosts)
-        if not path.exists():
-            with locked(self.home.lock_of(old_name), old_name):
-                move_memory(self.home.memory_of(old_name, hosts), path)
-
-    def open(self, directory: RunDirectory, create: bool = False) -> RunStore:
-        store = directory.create() if create else directory.open_store()
-        self.closing.enter_context(locked(directory.lock, f"The run {directory.record.run_id}"))
-        self.closing.callback(store.db.close)
-        if isinstance(db := store.db, Sqlite):
-            self.closing.callback(lambda: db.shrink() if directory.record.state.startswith("completed") else None)
-        return store
-
-    def unfinished(self, ignore_lost: bool) -> tuple[KnownRun, RunDirectory] | None:
-        run = self.memory.run()
-        return None if run is None or run.finished else self._find(run, ignore_lost)
-
-    def settle_others(self, run_id: str | None, ignore_lost: bool, now: float) -> None:
-        """An earlier run is open again if a --retry of it was interrupted."""
-        for run in self.memory.unsettled():
-            if run.id != run_id:
-                if found := self._find(run, ignore_lost):
-                    handover.settle(*found, self.open(found[1]), self.memory, now)
-                self.memory.set_settled(run)
-
-    def _find(self, run: KnownRun, ignore_lost: bool) -> tuple[KnownRun, RunDirectory] | None:
-        path = self.memory.directory_of(run)
-        if path.exists():
-            return run, RunDirectory(path)
-        if run.idempotent or ignore_lost:
-            return None
-        raise JobError(
-            f"An earlier run did not finish, and its directory {path} is gone, so what it sent is not known. "
-            "Put the directory back, or use --again to send every row whatever was sent before."
-        )
-
-    def session(self, inputs: Inputs, options: Options, directory: RunDirectory, store: RunStore) -> Session:
-        kind = options.cluster_session if directory.record.lanes else Session
-        if kind is None:
-            raise JobError("This run is on a cluster. Go on with it from the command: `rowferry resume`.")
-        return kind(inputs, options, self.memory, directory, store, self.closing)
 
 
 @asynccontextmanager
@@ -117,7 +56,7 @@ async def start(job: Job, options: Options, home: Home | None = None) -> Summary
     outputs.check_output(inputs)
     fingerprints = _fingerprints(inputs)
     async with _closing() as closing:
-        place = _Place(home or Home(job.folder / HOME), job.name, closing)
+        place = Place(home or Home.beside(job.folder), job.name, closing)
         place.open_memory(job, fingerprints.hosts, options)
         earlier = None
         unfinished = place.unfinished(options.again)
@@ -146,7 +85,7 @@ async def start(job: Job, options: Options, home: Home | None = None) -> Summary
 
 
 async def _start_new(
-    place: _Place,
+    place: Place,
     inputs: Inputs,
     options: Options,
     fingerprints: Fingerprints,
@@ -190,7 +129,7 @@ async def _start_new(
 
 @asynccontextmanager
 async def _discarding_if_refused(
-    place: _Place, directory: RunDirectory, store: RunStore, run: KnownRun
+    place: Place, directory: RunDirectory, store: RunStore, run: KnownRun
 ) -> AsyncIterator[None]:
     """A run whose input is refused leaves no trace, and the run before it can still be resumed."""
     try:
@@ -214,7 +153,7 @@ async def _discarding_if_refused(
 
 
 async def _go_on(
-    place: _Place, session: Session, run: KnownRun, renew: bool = False, retry: Sequence[str] = ()
+    place: Place, session: Session, run: KnownRun, renew: bool = False, retry: Sequence[str] = ()
 ) -> Summary:
     directory, store, job = session.directory, session.store, session.job
     outputs.finish_publishing(store)
@@ -256,7 +195,7 @@ async def resume(directory: RunDirectory, job: Job, options: Options, retry: Seq
     async with _closing() as closing:
         is_renamed = bool(job.path and record.job_file and not directory.resolve(record.job_file).exists())
         name = job.name if is_renamed else record.job_name
-        place = _Place(Home(home if home.is_dir() else job.folder / HOME), name, closing)
+        place = Place(Home(home if home.is_dir() else job.folder / HOME), name, closing)
         if name != record.job_name:
             place.take_memory_of(record.job_name, record.fingerprints.hosts)
         place.open_memory(job, record.fingerprints.hosts, options)
@@ -294,7 +233,7 @@ def _verify(record: RunRecord, inputs: Inputs, retry: Sequence[str]) -> None:
         raise InputError(f"The input has changed since this run began. {advice}")
 
 
-def _give_way(place: _Place, directory: RunDirectory, store: RunStore, latest: KnownRun, retrying: bool) -> None:
+def _give_way(place: Place, directory: RunDirectory, store: RunStore, latest: KnownRun, retrying: bool) -> None:
     """A later run has taken over this one's unprocessed rows. Only its failed and unknown ones are still its own."""
     known = place.memory.run(directory.record.run_id)
     if known is None or not (retrying or known in place.memory.unsettled()):

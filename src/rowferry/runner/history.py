@@ -9,9 +9,9 @@ from pathlib import Path
 from rowferry.core.errors import JobError
 from rowferry.job.fingerprint import route_fingerprint, settings_fingerprint, target_fingerprints
 from rowferry.job.job import Job
-from rowferry.runner.parts import Inputs
-from rowferry.store.directory import Home
+from rowferry.runner.inputs import Inputs
 from rowferry.store.disk import locked
+from rowferry.store.home import Home
 from rowferry.store.memory import KnownRun, Memory, move_memory
 
 SHOWN_RUNS = 3

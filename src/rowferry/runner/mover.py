@@ -1,17 +1,13 @@
 """Intake and delivery on one lane, wired for a job. A command and a worker both move rows with this."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack, suppress
-from pathlib import Path
-from typing import Any
-
-from msgspec import Struct, field
 
 from rowferry.connectors.api_batch import BatchSender
 from rowferry.connectors.api_sender import RowSender
 from rowferry.core.errors import Halt
-from rowferry.core.protocols import Loader, Meter, Stop
+from rowferry.core.protocols import Meter
 from rowferry.core.reading import Partition
 from rowferry.core.recovery import INTERRUPTED
 from rowferry.core.retry import Breaker
@@ -20,38 +16,18 @@ from rowferry.engine.load import load
 from rowferry.engine.window import Window
 from rowferry.runner import outputs
 from rowferry.runner.corrections import Corrections
+from rowferry.runner.inputs import ADDS, Inputs
 from rowferry.runner.monitor import reason_to_halt
-from rowferry.runner.parts import ADDS, Given, Inputs, Outside, make_caller
-from rowferry.runner.screens import Known, Screens
-from rowferry.runner.summary import Snapshot
-from rowferry.store.directory import HOME, Home, RunDirectory, RunRecord
+from rowferry.runner.options import Options
+from rowferry.runner.outside import make_caller
+from rowferry.runner.preflight import Known, Screens
+from rowferry.runner.streams import make_streams
+from rowferry.store.directory import RunRecord
+from rowferry.store.home import Home
 from rowferry.store.lane import OwnedLane
 from rowferry.store.partitions import Routes, StoredPartitions
 from rowferry.store.run_store import RunStore
 from rowferry.store.sent import Columns, DigestMemory, KeyMemory
-
-
-class Options(Struct, kw_only=True):
-    given: Given = field(default_factory=Given)
-    limit: int | None = None
-    concurrency: int | None = None
-    output_dir: Path | None = None
-    skip_invalid: bool = False
-    skip_sent: bool = False
-    again: bool = False
-    stop: Stop = field(default_factory=Stop)
-    on_progress: Callable[[Snapshot], None] | None = None
-    on_message: Callable[[str], None] = lambda text: None
-    on_trouble: Callable[[str], None] | None = None
-    """Hears of every attempt that does not succeed."""
-    on_start: Callable[[RunDirectory], None] = lambda directory: None
-    outside: Outside = field(default_factory=Outside)
-    loader: Loader | None = None
-    """Takes the rows in place of the job's output."""
-    lanes: int = 0
-    """How many lanes workers take, for a new run on a cluster."""
-    cluster_session: Callable[..., Any] | None = None
-    """Makes the Session of a run on a cluster."""
 
 
 def carried_partition(stream: str) -> Partition:
@@ -78,12 +54,12 @@ class Mover:
         self.partitions.discard_held()
         self.caller = None
         if self.job.steps or any(level.request for stream in self.job.streams for level in stream.levels):
-            self.caller = make_caller(self.job, Home(self.job.folder / HOME), self.meter, options.outside, closing)
+            self.caller = make_caller(self.job, Home.beside(self.job.folder), self.meter, options.outside, closing)
             self.caller.on_trouble = options.on_trouble
         self._columns = store.note("digest columns", list[Columns]) or []
         self._reading = False
 
-    def make_streams(
+    def open_streams(
         self, keys: KeyMemory, sent: DigestMemory | None = None, corrections: Corrections | None = None
     ) -> None:
         record, inputs = self.record, self.inputs
@@ -94,7 +70,7 @@ class Mover:
         if guard := self.screens.keys:
             for rows in self.store.pending(self.job.risks):
                 guard.add_met(row for row in rows if row.past.verdict in (None, INTERRUPTED))
-        self.streams = inputs.streams(self.caller, self.screens.make)
+        self.streams = make_streams(inputs, self.caller, self.screens.make)
 
     def _note_columns(self, columns: Columns) -> None:
         if columns not in self._columns:

@@ -17,7 +17,7 @@ from rowferry.core.rows import SKIPPED, Block, Entry, Result, Verdict
 from rowferry.core.values import from_json, from_json_lines
 from rowferry.engine.load import entry_for
 from rowferry.job.job import Job
-from rowferry.runner.parts import Inputs
+from rowferry.runner.inputs import Inputs
 from rowferry.store.disk import sync_file, sync_folder
 from rowferry.store.lane import OwnedLane
 from rowferry.store.memory import KnownRun, Memory

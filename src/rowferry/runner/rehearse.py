@@ -25,11 +25,13 @@ from rowferry.http.oauth2 import OAuth2
 from rowferry.job.fingerprint import hosts_fingerprint
 from rowferry.job.job import Job
 from rowferry.job.offline import Rehearsal
-from rowferry.runner.mover import Options
+from rowferry.runner.inputs import Given, Inputs
+from rowferry.runner.options import Options
 from rowferry.runner.outputs import check_output
-from rowferry.runner.parts import REAL_CLOCK, Given, Inputs, Outside, make_caller
-from rowferry.runner.screens import Known, Screens
-from rowferry.store.directory import HOME, Home
+from rowferry.runner.outside import REAL_CLOCK, Outside, make_caller
+from rowferry.runner.preflight import Known, Screens
+from rowferry.runner.streams import make_streams
+from rowferry.store.home import Home
 from rowferry.store.memory import Memory
 
 
@@ -46,7 +48,7 @@ async def _blocks(
 ) -> AsyncIterator[Block]:
     known = Known(keys=memory.keys, sent=memory.sent) if memory else Known()
     with closing(Screens(inputs, known, strict=strict)) as screens:
-        for stream, plan in zip(inputs.streams(None, screens.make), inputs.job.streams, strict=True):
+        for stream, plan in zip(make_streams(inputs, None, screens.make), inputs.job.streams, strict=True):
             partition, screen = Partition(stream=stream.name, level=0, scope=stream.name), screens.make(plan)
             screen.packs = pack
             async with aclosing(stream.levels[-1].source.pages(partition)) as pages:
@@ -81,7 +83,7 @@ async def _first_reads(inputs: Inputs) -> list[Request]:
     job, requests = inputs.job, []
     caller = _DryCaller(job, lambda request: None)
     with closing(Screens(inputs, Known(), strict=False)) as screens:
-        streams = inputs.streams(caller, screens.make)
+        streams = make_streams(inputs, caller, screens.make)
     for stream, plan in zip(streams, job.streams, strict=True):
         partition: Partition | None = Partition(stream=stream.name, level=0, scope=stream.name)
         plans = [None] * (len(stream.levels) - len(plan.levels)) + list(plan.levels)
@@ -119,7 +121,7 @@ async def dry_run(job: Job, options: Options, show: Callable[[str], None]) -> st
         for request in await _first_reads(inputs):
             show_request(request)
         return "That is how a first run starts reading. What follows depends on the replies."
-    path = Home(job.folder / HOME).memory_of(job.name, hosts_fingerprint(job))
+    path = Home.beside(job.folder).memory_of(job.name, hosts_fingerprint(job))
     memory = Memory(path) if path.exists() and not options.again else None
     caller = _DryCaller(job, show_request)
     sender = (BatchSender if job.spec.batch else RowSender)(job, caller, "dry run", retry.Breaker(True), Stop())
@@ -187,7 +189,7 @@ class _DryCaller(Caller):
             limiter,
             job.policy,
             secrets=job.secrets,
-            vault=Home(job.folder / HOME),
+            vault=Home.beside(job.folder),
             clock=REAL_CLOCK,
             meter=Meter(),
             chance=random.random,

@@ -12,8 +12,8 @@ from rowferry.core.times import from_epoch
 from rowferry.core.values import from_json, to_text
 from rowferry.job.fingerprint import hosts_fingerprint
 from rowferry.job.job import Job
-from rowferry.store.directory import HOME, Home
 from rowferry.store.disk import locked
+from rowferry.store.home import Home
 from rowferry.store.memory import Memory, move_memory
 
 
@@ -34,7 +34,7 @@ def shown_position(stored: dict[str, Any]) -> Any:
 
 
 def state(job: Job) -> Remembered:
-    path = Home(job.folder / HOME).memory_of(job.name, hosts_fingerprint(job))
+    path = Home.beside(job.folder).memory_of(job.name, hosts_fingerprint(job))
     if not path.exists():
         return Remembered()
     memory = Memory(path)
@@ -51,7 +51,7 @@ def state(job: Job) -> Remembered:
 
 
 def reset(job: Job) -> None:
-    home = Home(job.folder / HOME)
+    home = Home.beside(job.folder)
     if home.path.is_dir():
         with locked(home.lock_of(job.name), job.name):
             move_memory(home.memory_of(job.name, hosts_fingerprint(job)), None)

@@ -28,6 +28,8 @@ STEPS_CHANGED = Verdict(
     "which are left. Put the steps back to finish it, or use --again to send them all.",
 )
 
+_Met = tuple[str, bytes | None]
+"""Where a key last stood in this run, and the digest of the last request that the run will send for it, if any."""
 _MEET = "INSERT OR REPLACE INTO met VALUES (?, ?, ?, ?)"
 
 
@@ -102,7 +104,6 @@ class KeyGuard:
             "CREATE TABLE met (stream TEXT, key TEXT, place TEXT, digest BLOB, PRIMARY KEY (stream, key)) WITHOUT ROWID"
         )
         self._met = Sqlite(None, schema)
-        """This run's keys. `digest` is that of the last request that it will send, if any."""
         self._withheld: dict[tuple[str, str], Row] = {}
         self._released: list[Row] = []
 
@@ -123,31 +124,35 @@ class KeyGuard:
         keys, stream = [str(page.keys[index]) for index in indexes], page.stream
         marks, padded = among(keys)
         sql = f"SELECT key, place, digest FROM met WHERE stream = ? AND key IN ({marks})"
-        met = {key: (place, digest) for key, place, digest in self._met.read(sql, (stream, *padded))}
+        met: dict[str, _Met] = {key: (place, digest) for key, place, digest in self._met.read(sql, (stream, *padded))}
         known = self._memory.find(stream, keys) if self._memory else {}
         for index, key in zip(indexes, keys, strict=True):
-            digest, earlier = page.digests[index], met.get(key)
-            if earlier and self._whole_input and not self._job.idempotent:
-                invalid(
-                    index, f"the key '{key[:80]}' is also at {earlier[0]}. Make it unique, or remove one of the rows."
-                )
-                continue
-            if earlier and (older := self._withheld.pop((stream, key), None)):
-                self._released.append(replace(older, past=SUPERSEDED))
-            if earlier and earlier[1]:
-                goes_again = self._whole_input or (self._job.idempotent and earlier[1] != digest)
-                past = NO_PAST if goes_again else REPEATED
+            if (earlier := met.get(key)) is None and key not in known:
+                met[key] = (page.locate(index), page.digests[index])
+            elif earlier and self._whole_input and not self._job.idempotent:
+                why = f"the key '{key[:80]}' is also at {earlier[0]}. Make it unique, or remove one of the rows."
+                invalid(index, why)
             else:
-                past = self._from_memory(known[key], digest) if key in known else NO_PAST
-                if past is NO_PAST and key in known and self._withhold(page, index, known[key]):
-                    met[key] = (page.locate(index), None)
-                    continue
-            if earlier and not past.verdict:
-                past = replace(past, repeat=True)
-            if past is not NO_PAST:
-                page.pasts[index] = past
-            met[key] = (page.locate(index), (earlier and earlier[1]) if past.verdict else digest)
+                met[key] = (page.locate(index), self._decide(page, index, earlier, known.get(key)))
         self._met.write(in_bulk(_MEET, [(stream, key, *found) for key, found in met.items()]))
+
+    def _decide(self, page: Candidates, index: int, earlier: _Met | None, known: KnownKey | None) -> bytes | None:
+        """For a key that this run or another has met. Gives the digest of the last request that this run has for it."""
+        digest, to_send = page.digests[index], earlier[1] if earlier else None
+        if earlier and (older := self._withheld.pop((page.stream, str(page.keys[index])), None)):
+            self._released.append(replace(older, past=SUPERSEDED))
+        if to_send:
+            goes_again = self._whole_input or (self._job.idempotent and to_send != digest)
+            past = NO_PAST if goes_again else REPEATED
+        else:
+            past = self._from_memory(known, digest) if known else NO_PAST
+            if past is NO_PAST and known and self._withhold(page, index, known):
+                return None
+        if earlier and not past.verdict:
+            past = replace(past, repeat=True)
+        if past is not NO_PAST:
+            page.pasts[index] = past
+        return to_send if past.verdict else digest
 
     def _from_memory(self, known: KnownKey, digest: bytes) -> Past:
         if known.outcome == SUCCEEDED and known.digests.endswith(digest):

@@ -9,9 +9,10 @@ from rowferry.core.rows import SUCCEEDED
 from rowferry.engine.intake import Intake
 from rowferry.runner import history, outputs
 from rowferry.runner.corrections import Corrections
+from rowferry.runner.inputs import Inputs
 from rowferry.runner.monitor import Monitor, reason_to_halt
-from rowferry.runner.mover import Mover, Options
-from rowferry.runner.parts import Inputs
+from rowferry.runner.mover import Mover
+from rowferry.runner.options import Options
 from rowferry.runner.summary import Summary
 from rowferry.store.directory import RunDirectory, State
 from rowferry.store.ledger import Ledger
@@ -37,7 +38,7 @@ class Session(Mover):
     def prepare_intake(self) -> None:
         corrections = Corrections(self.memory, self.record.run_id, len(self.job.steps))
         self.closing.callback(corrections.close)
-        self.make_streams(self.memory.keys, self.memory.sent, corrections)
+        self.open_streams(self.memory.keys, self.memory.sent, corrections)
 
     async def execute(self, run: KnownRun, read: bool, renew: bool) -> Summary:
         """`read` is whether there is input left to read; `renew` whether to look for what is new as well."""

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from rowferry.job.inputs import StreamPlan
 from rowferry.runner.corrections import Corrections
-from rowferry.runner.parts import Inputs
+from rowferry.runner.inputs import Inputs
 from rowferry.runner.repeats import DigestGuard, KeyGuard
 from rowferry.runner.screen import KeyedScreen, KeylessScreen, LoadScreen, Screen
 from rowferry.store.sent import Columns, DigestMemory, KeyMemory
