@@ -23,6 +23,8 @@ PEERS = Path(__file__).resolve().parent / "peers"
 ROWFERRY = [str(Path(sys.executable).with_name("rowferry"))]
 LIBRARY = [sys.executable, "-c", "import rowferry, sys; sys.exit(not rowferry.run(sys.argv[1]).ok)"]
 QUIET = {"RUNTIME__DLTHUB_TELEMETRY": "false", "DO_NOT_TRACK": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+UNUSUAL = re.compile(r"(?i).*_proxy|PYTHON(UNBUFFERED|DONTWRITEBYTECODE)")
+"""Variables that most users do not have, and that would slow one contender or another."""
 COLUMNS = ("id", "email", "name", "amount", "active", "note")
 
 NGINX = """daemon off; master_process off; pid nginx.pid; events {{ worker_connections 4096; }}
@@ -154,7 +156,7 @@ class Rig:
 
     def race(self, *contenders: Contender, rounds: int | None = None) -> None:
         """Runs them in turn, so that a machine whose speed drifts treats them alike."""
-        env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")} | QUIET
+        env = {name: value for name, value in os.environ.items() if not UNUSUAL.fullmatch(name)} | QUIET
         for _ in range(rounds or self.rounds):
             for contender in contenders:
                 contender.prepare()

@@ -1,6 +1,7 @@
 """Times rowferry beside its peers, as whole processes against servers on 127.0.0.1, and prints a Markdown table."""
 
 import argparse
+import compileall
 import tempfile
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import cluster
 import pulling
 import scaling
 import sending
-from rig import Rig
+from rig import ROOT, Rig
 
 SUITES = {suite.__name__: suite for module in (sending, pulling, airbyte, cluster, scaling) for suite in module.SUITES}
 
@@ -21,6 +22,7 @@ arguments = parser.parse_args()
 if unknown := set(arguments.suites) - SUITES.keys():
     parser.error(f"no such suite: {', '.join(unknown)}")
 
+compileall.compile_dir(ROOT / "src", quiet=1)  # as installing does
 with tempfile.TemporaryDirectory(prefix="rowferry-benchmark-", dir=arguments.folder) as folder:
     rig = Rig(Path(folder).absolute(), arguments.rounds)
     with rig.nginx():
