@@ -326,3 +326,97 @@ def test_a_dry_run_says_that_the_run_would_be_refused(work, api):
 def test_comparing_a_cell_with_a_number_names_the_conversion(work, api):
     prepare(work, api.url, 1, input=FILE | {"where": "row.id > 18"})
     assert "`| number`" in run(work, code=2).err
+
+
+def test_an_exported_row_does_not_take_the_steps_of_another_with_its_number(work, api):
+    work.write("rows.csv", "email,phone\na,1\nb,bad\n")
+    two_steps(work, api)
+    run(work, code=1)
+    work.write("rows.csv", "email,phone\nc,3\nd,4\n")
+    run(work, "run", "job.yaml", "--limit", "1")
+    run(work, "export", "--only", "unprocessed", "-o", "rest.csv")
+    run(work, "run", "job.yaml", "--input", "rest.csv")
+    assert [request.json for request in api.requests[-2:]] == [{"email": "d"}, {"owner": "of d", "phone": "4"}]
+
+
+def test_one_plain_run_elsewhere_does_not_wipe_an_incremental_file(work, api):
+    api.handler = lambda request: page_of(items(3), request)
+    for more, output in (
+        ({"incremental": CURSOR}, "file"),
+        ({}, {"file": "other.jsonl"}),
+        ({"incremental": CURSOR}, "file"),
+    ):
+        pull(work, source(api, **more), output)
+        run(work)
+    assert landed(work) == [1, 2, 3]
+
+
+def test_two_sources_with_one_target_have_a_memory_each(work, api, target):
+    with Api() as other:
+        for shop in (api, other):
+            post_each(work, shop, target, items(2))
+            run(work)
+    assert bodies(target, "sent") == [1, 2, 1, 2]
+
+
+def test_two_dict_jobs_on_one_server_have_a_memory_each(work, api):
+    for kind in ("notes", "tags"):
+        job = {"input": {"key": "row.id"}, "request": {"url": f"{api.url}/users/{{{{ key }}}}/{kind}", "json": ID}}
+        assert rowferry.run(job, rows=[{"id": "1"}], folder=work.path).succeeded == 1
+
+
+def test_naming_an_incremental_stream_is_refused(work, api, target):
+    post_each(work, api, target, items(2))
+    run(work)
+    read = {"streams": {"people": source(api, incremental=CURSOR)}}
+    work.job({"input": read, "request": {"url": target.url, "json": ID}})
+    assert "the stream 'input'" in run(work, code=2).err
+
+
+def test_new_rows_that_send_the_same_each_keep_their_id(work, api, target):
+    rows = []
+    api.handler = lambda request: page_of(rows, request)
+    request = {"url": target.url, "json": {"kind": {"from": "kind"}}}
+    work.job({"input": source(api, incremental=CURSOR), "request": request, "output": NEW_ID})
+    for number in (1, 2):
+        rows[:] = [{"id": number, "at": stamp(1), "kind": "tea"}]
+        run(work)
+    assert [(row["id"], row["new"]) for row in work.csv("out.csv")] == [("1", "c1"), ("2", "c2")]
+
+
+def test_a_refused_run_with_another_setting_leaves_failed_rows_to_retry(work, api):
+    script(api, {2: [422, 200]})
+    request = {"method": "PUT", "url": api.url + "/?index={{ env.DESIGN_INDEX }}"}
+    prepare(work, api.url, 2, request, input=KEYED)
+    one, other = {"DESIGN_INDEX": "products_v1"}, {"DESIGN_INDEX": "products_v2"}
+    run(work, env=one, code=1)
+    assert "2 rows would go" in run(work, "run", "job.yaml", "--dry-run", env=other).err
+    work.write("bad.csv", "id,more\n,x\n")
+    run(work, "run", "job.yaml", "--input", "bad.csv", env=other, code=2)
+    run(work, "resume", "--retry", "failed", env=one)
+    assert sent(api) == [1, 2, 2]
+
+
+def test_a_dry_run_and_a_reset_agree_with_the_run_after_a_host_is_added(work, api):
+    prepare(work, api.url, 2, input=KEYED)
+    run(work, "run", "job.yaml", "--limit", "1")
+    prepare(work, api.url, 2, input=KEYED, output=TABLE)
+    run(work, "run", "job.yaml", "--dry-run", code=2)
+    assert "1 row would go" in run(work, "run", "job.yaml", "--dry-run", "--skip-sent").err
+    run(work, "state", "job.yaml", "--reset")
+    run(work)
+    assert sent(api) == [1, 1, 2]
+
+
+def test_keep_input_holds_a_row_that_an_edit_after_a_crash_left_unknown(work, api, target):
+    api.handler = lambda request: page_of(items(2), request, 5)
+    target.handler = lambda request: HANG if len(target.requests) == 1 else (201, {"id": "c"})
+    job = {"input": source(api, incremental=CURSOR), "request": {"url": target.url, "json": ID}, "output": NEW_ID}
+    work.job(job)
+    process = work.start("run", "job.yaml")
+    wait_for(lambda: target.requests)
+    process.kill()
+    process.finish()
+    work.job(job | {"request": {"url": f"{target.url}/v2", "json": ID}})
+    run(work)
+    assert [(row["id"], row["new"]) for row in work.csv("out.csv")] == [("1", ""), ("2", "c")]

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
 
@@ -15,7 +15,10 @@ from rowferry.job.job import Job
 from rowferry.job.request import RequestPlan
 from rowferry.job.secrets import SECRET_LENGTH, names_credential
 
-_MAY_BE_SECRET = re.compile(r"tok|key|secret|pass|pwd?$|auth|cred|hook|sig|session|jwt|bearer|(^|_)pat$", re.I)
+_MAY_BE_SECRET = re.compile(
+    r"(^|_)(tok|token|key|pass|pw|auth|creds?|\w*hook|sig|session|jwt|bearer|pat)\d*(_|$)", re.I
+)
+"""Wider than `names_credential`: to take a new credential for a new setting would refuse a resume."""
 _NAMES_HOST = re.compile(r"(.*_)?(host|url|domain|subdomain|database)")
 
 
@@ -66,34 +69,31 @@ def settings_fingerprint(job: Job) -> str:
 
     They are masked like credentials, so neither `job_fingerprint` nor a row's digest sees them.
     """
-    batch = job.spec.batch
-    parts = [
-        what_is_sent(request) | {"headers": None, "url": request.url.partition("?")[0]} for request in job.spec.requests
-    ]
-    texts = [str(value) for place, value in leaves([parts, batch and batch.item]) if not is_credential(place)]
-    names = set(re.findall(r"\w+", " ".join(texts)))
-    used = job.env.used.items()
-    return _digest(
-        {
-            name: value
-            for name, value in used
-            if name in names and len(value) >= SECRET_LENGTH and not _MAY_BE_SECRET.search(name)
-        }
-    )
+    parts: list[Any] = [job.spec.batch and job.spec.batch.item]
+    for request in job.spec.requests:
+        address, _, query = request.url.partition("?")
+        parts.append(what_is_sent(request) | {"headers": None, "url": [address, dict(parse_qsl(query))]})
+    text = " ".join(str(value) for place, value in leaves(parts) if not is_credential(place))
+    names = [name for name in re.findall(r"\w+", text) if not (names_credential(name) or _MAY_BE_SECRET.search(name))]
+    return _digest({name: value for name in names if len(value := job.env.used.get(name, "")) >= SECRET_LENGTH})
 
 
-def target_fingerprints(job: Job) -> list[str]:
-    """One for each address at which a request that goes twice does harm."""
+def _paths_read(job: Job) -> list[Any]:
+    sources = [stream.leaf.spec for stream in job.streams]
+    return [(each.query, each.http and each.http.url.partition("?")[0]) for each in sources]
+
+
+def target_fingerprints(job: Job, by_path: bool) -> list[str]:
+    """One for each place at which a request that goes twice does harm, for rows from these hosts."""
+    source = [_hosts_read(job), by_path and _paths_read(job)]
     unsafe = [step for step in job.steps if step.risk != IDEMPOTENT]
-    return sorted({_digest([step.method, step.url.prefix.partition("?")[0] or _host_of(step)]) for step in unsafe})
+    return sorted({_digest([source, _host_of(step), by_path and step.spec.url.partition("?")[0]]) for step in unsafe})
 
 
 def route_fingerprint(job: Job) -> str:
     """What an incremental job's positions are positions in, and where the rows before them went."""
-    sources = [stream.leaf.spec for stream in job.streams]
     output = job.spec.output
-    read = [(each.query, each.http and each.http.url.partition("?")[0]) for each in sources]
-    return _digest([read, output and (output.file, output.table)])
+    return _digest([_paths_read(job), output and (output.file, output.table)])
 
 
 def _host_of(request: RequestPlan) -> str:
@@ -113,10 +113,13 @@ def _hosts_in(connector: ConnectorPlan) -> list[str]:
     return [value.partition("://")[2].partition("/")[0] or value for value in named if isinstance(value, str)]
 
 
+def _hosts_read(job: Job) -> list[str]:
+    levels = [level for stream in job.streams for level in stream.levels]
+    databases = [level.database for level in levels if level.database]
+    databases += [f"//{host}" for level in levels if level.connector for host in _hosts_in(level.connector)]
+    return sorted({*(_host_of(level.request) for level in levels if level.request), *map(_database_of, databases)})
+
+
 def hosts_fingerprint(job: Job) -> str:
     """The servers and databases that the job speaks to. Its memory belongs to them."""
-    levels = [level for stream in job.streams for level in stream.levels]
-    requests = [*job.steps, *(level.request for level in levels if level.request)]
-    databases = [job.output_database, *(level.database for level in levels)]
-    databases += [f"//{host}" for level in levels if level.connector for host in _hosts_in(level.connector)]
-    return _digest(sorted({*map(_host_of, requests), *(_database_of(url) for url in databases if url)} - {""}))
+    return _digest(sorted({*_hosts_read(job), *map(_host_of, job.steps), _database_of(job.output_database)} - {""}))

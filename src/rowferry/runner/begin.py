@@ -16,7 +16,7 @@ from rowferry.runner.options import Options
 from rowferry.runner.place import Place
 from rowferry.runner.session import Session
 from rowferry.runner.summary import Summary
-from rowferry.store.directory import HOME, Fingerprints, RunDirectory, RunRecord, relative_to
+from rowferry.store.directory import Fingerprints, RunDirectory, RunRecord, relative_to
 from rowferry.store.home import Home
 from rowferry.store.memory import KnownRun
 from rowferry.store.run_store import RunStore, copy_positions
@@ -110,15 +110,18 @@ async def _start_new(
         again=options.again,
     )
     directory = RunDirectory(path, record)
-    run = history.describe(inputs, run_id)
-    history.follow_edits(place.memory, run, options.again)
+    run, latest = history.describe(inputs, run_id, options.again), place.memory.run()
+    history.check_edits(place.memory, run)
+    if options.again and latest and latest.key != run.key:
+        place.memory.keys.forget()
+    record.salt = history.digest_salt(place.memory, run)
     store = place.open(directory, create=True)
     async with _discarding_if_refused(place, directory, store, run):
         session = place.session(inputs, options, directory, store)
         session.prepare_intake()
         if inputs.incremental and not options.again:
             session.lane.write(copy_positions(place.memory.db))
-        if replaced := history.newly_incremental(place.memory, run):
+        if replaced := history.newly_incremental(job, place.memory, run):
             session.lane.write([store.noting(REPLACES, replaced)])
         if earlier and not options.again:
             handover.carry_over(*earlier, session)
@@ -195,7 +198,7 @@ async def resume(directory: RunDirectory, job: Job, options: Options, retry: Seq
     async with _closing() as closing:
         is_renamed = bool(job.path and record.job_file and not directory.resolve(record.job_file).exists())
         name = job.name if is_renamed else record.job_name
-        place = Place(Home(home if home.is_dir() else job.folder / HOME), name, closing)
+        place = Place(Home(home) if home.is_dir() else Home.beside(job.folder), name, closing)
         if name != record.job_name:
             place.take_memory_of(record.job_name, record.fingerprints.hosts)
         place.open_memory(job, record.fingerprints.hosts, options)
@@ -210,7 +213,7 @@ async def resume(directory: RunDirectory, job: Job, options: Options, retry: Seq
             _give_way(place, directory, store, latest, bool(retry))
         place.settle_others(record.run_id, False, options.outside.clock.wall())
         run = place.memory.run(record.run_id) or place.memory.register(
-            history.describe(inputs, record.run_id), directory.path
+            history.describe(inputs, record.run_id, record.again), directory.path
         )
         return await _go_on(place, place.session(inputs, options, directory, store), run, retry=retry)
 

@@ -7,6 +7,7 @@ import msgspec
 
 from rowferry.core.rows import FAILED, NO_PAST, UNKNOWN, Past, Progress
 from rowferry.core.values import Record, from_json
+from rowferry.job.job import Fields, Job, fields_of
 from rowferry.runner.repeats import halfway_past
 from rowferry.store.database import Sqlite, in_bulk
 from rowferry.store.directory import RunDirectory
@@ -19,19 +20,27 @@ SEARCHED_RUNS = 1000
 class Corrections:
     """For a job of several steps and no key. An export names each row's number, but not its run."""
 
-    def __init__(self, memory: Memory, run_id: str, step_count: int) -> None:
-        self._memory, self._run_id, self._step_count = memory, run_id, step_count
+    def __init__(self, job: Job, memory: Memory, run_id: str) -> None:
+        self._job, self._memory, self._run_id = job, memory, run_id
         self._index: Sqlite | None = None
 
     def past_of(self, number: int, row: Record) -> Past:
-        """Of the rows with this number, it takes the one with the most cells in common, and of those the latest."""
+        """It is the same row as one of that number whose applied steps sent the same values."""
         self._index = self._index or self._gather()
-        found = self._index.read("SELECT data, progress FROM rows WHERE number = ? ORDER BY rowid", (number,))
-        if not found:
-            return NO_PAST
-        _, packed = max(found, key=lambda each: sum(row.get(name) == cell for name, cell in from_json(each[0]).items()))
-        progress = msgspec.msgpack.decode(packed, type=Progress)
-        return halfway_past(progress, self._step_count) if progress.applied else NO_PAST
+        for data, packed in self._index.read(
+            "SELECT data, progress FROM rows WHERE number = ? ORDER BY rowid", (number,)
+        ):
+            earlier, progress = from_json(data), msgspec.msgpack.decode(packed, type=Progress)
+            sent = self._columns_sent(progress.applied)
+            columns = earlier if None in sent else filter(None, sent)
+            if sent and all(row.get(name) == earlier.get(name) for name in columns):
+                return halfway_past(progress, len(self._job.steps))
+        return NO_PAST
+
+    def _columns_sent(self, steps: tuple[int, ...]) -> Fields:
+        job = self._job
+        applied = [step.compiler for index, step in enumerate(job.steps) if index in steps]
+        return fields_of("row", [job.item_compiler] if job.item else applied)
 
     def close(self) -> None:
         if self._index:
@@ -44,12 +53,12 @@ class Corrections:
                 continue
             store = RunDirectory(path).open_store()
             with closing(store.db):
-                results = (result for outcome in (FAILED, UNKNOWN) for result in store.kept_aside(outcome))
-                while some := list(islice(results, 1000)):
-                    pasts = [result.past or NO_PAST for result in some]
-                    rows = [
-                        (past.exported_number or result.number, result.data, pack(past.progress))
-                        for result, past in zip(some, pasts, strict=True)
-                    ]
-                    index.write(in_bulk("INSERT INTO rows VALUES (?, ?, ?)", rows))
+                halfway = (
+                    (past.exported_number or result.number, result.data, pack(past.progress))
+                    for outcome in (FAILED, UNKNOWN)
+                    for result in store.kept_aside(outcome)
+                    if (past := result.past) and past.progress.applied
+                )
+                while some := list(islice(halfway, 1000)):
+                    index.write(in_bulk("INSERT INTO rows VALUES (?, ?, ?)", some))
         return index

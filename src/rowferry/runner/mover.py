@@ -63,7 +63,7 @@ class Mover:
         self, keys: KeyMemory, sent: DigestMemory | None = None, corrections: Corrections | None = None
     ) -> None:
         record, inputs = self.record, self.inputs
-        known = Known() if record.again else Known(record.run_id, keys, sent, corrections)
+        known = Known(record.salt) if record.again else Known(record.salt, record.run_id, keys, sent, corrections)
         strict = inputs.whole and not record.skip_invalid
         self.screens = Screens(inputs, known, strict=strict, on_columns=self._note_columns, on_export=self._note_export)
         self.closing.callback(self.screens.close)

@@ -1,6 +1,7 @@
 """A job's home and memory, held under its lock, and the runs that they lead to."""
 
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
+from pathlib import Path
 
 from rowferry.core.errors import JobError
 from rowferry.job.job import Job
@@ -25,8 +26,8 @@ class Place:
 
     def open_memory(self, job: Job, hosts: str, options: Options) -> None:
         path = self.home.memory_of(self._job_name, hosts)
-        if not options.again:
-            history.check_other_memories(self.home, job, path, adopt=options.skip_sent)
+        if not options.again and (related := history.related_memory(self.home, job, path, options.skip_sent)):
+            self._take_memory(*related, path)
         self.memory = Memory(path)
         self.closing.callback(self.memory.db.close)
 
@@ -34,8 +35,11 @@ class Place:
         """The job's file has been renamed."""
         path = self.home.memory_of(self._job_name, hosts)
         if not path.exists():
-            with locked(self.home.lock_of(old_name), old_name):
-                move_memory(self.home.memory_of(old_name, hosts), path)
+            self._take_memory(old_name, self.home.memory_of(old_name, hosts), path)
+
+    def _take_memory(self, job_name: str, source: Path, target: Path) -> None:
+        with nullcontext() if job_name == self._job_name else locked(self.home.lock_of(job_name), job_name):
+            move_memory(source, target)
 
     def open(self, directory: RunDirectory, create: bool = False) -> RunStore:
         store = directory.create() if create else directory.open_store()

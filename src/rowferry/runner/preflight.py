@@ -15,6 +15,7 @@ from rowferry.store.sent import Columns, DigestMemory, KeyMemory
 class Known(Struct):
     """What a run can know of the job's other runs."""
 
+    salt: str = ""
     run_id: str = ""
     keys: KeyMemory | None = None
     sent: DigestMemory | None = None
@@ -36,6 +37,7 @@ class Screens:
         self._settings = {"strict": strict, "numbered": len(job.streams) == 1 and inputs.whole}
         self._on_columns, self._on_export = on_columns, on_export if inputs.given.file else lambda: None
         self._past_of = known.corrections.past_of if known.corrections and len(job.steps) > 1 else None
+        self._salt = known.salt
         exempt = () if job.keyed else inputs.incremental_streams
         is_guarded = not job.idempotent and len(exempt) < len(job.streams)
         self.sent = DigestGuard(known.sent if is_guarded else None, known.run_id, exempt)
@@ -47,7 +49,7 @@ class Screens:
         if not self._job.steps:
             return LoadScreen(self._job, plan, self._on_export, **self._settings)
         if self.keys:
-            return KeyedScreen(self._job, plan, self.sent, self.keys, **self._settings)
+            return KeyedScreen(self._job, plan, self.sent, self.keys, self._salt, **self._settings)
         return KeylessScreen(self._job, plan, self.sent, self._on_columns, self._past_of, **self._settings)
 
     def close(self) -> None:

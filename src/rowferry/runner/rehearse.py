@@ -22,9 +22,9 @@ from rowferry.http.caller import Caller
 from rowferry.http.judge import Endpoint, Refusal
 from rowferry.http.limiter import Limiter
 from rowferry.http.oauth2 import OAuth2
-from rowferry.job.fingerprint import hosts_fingerprint
 from rowferry.job.job import Job
 from rowferry.job.offline import Rehearsal
+from rowferry.runner import history
 from rowferry.runner.inputs import Given, Inputs
 from rowferry.runner.options import Options
 from rowferry.runner.outputs import check_output
@@ -44,9 +44,8 @@ class Validation(Struct):
 
 
 async def _blocks(
-    inputs: Inputs, memory: Memory | None, strict: bool, say: Callable[[str], None], pack: bool
+    inputs: Inputs, known: Known, strict: bool, say: Callable[[str], None], pack: bool
 ) -> AsyncIterator[Block]:
-    known = Known(keys=memory.keys, sent=memory.sent) if memory else Known()
     with closing(Screens(inputs, known, strict=strict)) as screens:
         for stream, plan in zip(make_streams(inputs, None, screens.make), inputs.job.streams, strict=True):
             partition, screen = Partition(stream=stream.name, level=0, scope=stream.name), screens.make(plan)
@@ -68,12 +67,12 @@ async def validate(job: Job, given: Given, say: Callable[[str], None]) -> Valida
     inputs = Inputs(job, given)
     check_output(inputs)
     async with AsyncExitStack() as stack:
-        make_caller(job, Home(job.folder), Meter(), Outside(), stack)  # it reads the TLS files
+        make_caller(job, Home.beside(job.folder), Meter(), Outside(), stack)  # it reads the TLS files
     if not inputs.whole:
         await _first_reads(inputs)
         return Validation(None)
     rows = filtered = 0
-    async for block in _blocks(inputs, None, True, say, pack=False):
+    async for block in _blocks(inputs, Known(), True, say, pack=False):
         rows, filtered = rows + block.size, filtered + block.left_out
     return Validation(rows + filtered, filtered)
 
@@ -121,13 +120,12 @@ async def dry_run(job: Job, options: Options, show: Callable[[str], None]) -> st
         for request in await _first_reads(inputs):
             show_request(request)
         return "That is how a first run starts reading. What follows depends on the replies."
-    path = Home.beside(job.folder).memory_of(job.name, hosts_fingerprint(job))
-    memory = Memory(path) if path.exists() and not options.again else None
+    memory, known = _memory_for(inputs, options)
     caller = _DryCaller(job, show_request)
     sender = (BatchSender if job.spec.batch else RowSender)(job, caller, "dry run", retry.Breaker(True), Stop())
     waiting: list[Row] = []
     wanted = left_out = 0
-    async for block in _blocks(inputs, memory, not options.skip_invalid, options.on_message, pack=True):
+    async for block in _blocks(inputs, known, not options.skip_invalid, options.on_message, pack=True):
         rows = [row for row in block.rows() if not row.past.verdict]
         left_out += block.size - len(rows) + block.left_out
         waiting += rows[: None if options.limit is None else max(options.limit - wanted, 0)]
@@ -146,6 +144,20 @@ async def dry_run(job: Job, options: Options, show: Callable[[str], None]) -> st
     rows_going = "1 row" if wanted == 1 else f"{wanted:,} rows"
     later = " Steps that need a reply are not shown." if caller.stopped_short else ""
     return f"Dry run: {rows_going} would go{skipped}. Nothing was sent or written.{later}"
+
+
+def _memory_for(inputs: Inputs, options: Options) -> tuple[Memory | None, Known]:
+    """The memory that `run` would use. It refuses the edits that `run` would."""
+    if options.again:
+        return None, Known()
+    job, path = inputs.job, history.memory_path(inputs.job)
+    if related := history.related_memory(Home.beside(job.folder), job, path, options.skip_sent):
+        path = related[1]
+    if not path.exists():
+        return None, Known()
+    memory, run = Memory(path), history.describe(inputs, "", again=False)
+    history.check_edits(memory, run)
+    return memory, Known(history.digest_salt(memory, run), "", memory.keys, memory.sent)
 
 
 def _as_text(request: Request) -> str:

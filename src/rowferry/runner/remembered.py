@@ -10,8 +10,8 @@ from rowferry.core.cursor import Position
 from rowferry.core.errors import damaged
 from rowferry.core.times import from_epoch
 from rowferry.core.values import from_json, to_text
-from rowferry.job.fingerprint import hosts_fingerprint
 from rowferry.job.job import Job
+from rowferry.runner.history import memory_path
 from rowferry.store.disk import locked
 from rowferry.store.home import Home
 from rowferry.store.memory import Memory, move_memory
@@ -34,7 +34,7 @@ def shown_position(stored: dict[str, Any]) -> Any:
 
 
 def state(job: Job) -> Remembered:
-    path = Home.beside(job.folder).memory_of(job.name, hosts_fingerprint(job))
+    path = memory_path(job)
     if not path.exists():
         return Remembered()
     memory = Memory(path)
@@ -54,7 +54,8 @@ def reset(job: Job) -> None:
     home = Home.beside(job.folder)
     if home.path.is_dir():
         with locked(home.lock_of(job.name), job.name):
-            move_memory(home.memory_of(job.name, hosts_fingerprint(job)), None)
+            move_memory(path := memory_path(job), None)
+            Memory(path).db.close()  # an empty one, or `run` would look for one under the job's other hosts
 
 
 def in_words(job_name: str, remembered: Remembered) -> str:

@@ -162,11 +162,19 @@ class KeylessScreen(SendScreen):
 
 class KeyedScreen(SendScreen):
     def __init__(
-        self, job: Job, stream: StreamPlan, sent: DigestGuard, keys: KeyGuard, *, strict: bool, numbered: bool
+        self,
+        job: Job,
+        stream: StreamPlan,
+        sent: DigestGuard,
+        keys: KeyGuard,
+        salt: str,
+        *,
+        strict: bool,
+        numbered: bool,
     ) -> None:
         """`sent` knows the rows that went before the job had a key."""
         super().__init__(job, stream, sent, strict=strict, numbered=numbered)
-        self._keys = keys
+        self._keys, self._salt = keys, salt.encode()
 
     def finish(self) -> list[Block]:
         super().finish()
@@ -175,7 +183,7 @@ class KeyedScreen(SendScreen):
 
     def _examine(self, rows: Candidates, page: Page, names: Names, numbers: Any, invalid: dict[int, str]) -> None:
         requests = self._each_row(rows, names, numbers, invalid, self._rehearsal.describe)
-        rows.digests = [xxh3_128_digest(request or b"") for request in requests]
+        rows.digests = [xxh3_128_digest((request or b"") + self._salt) for request in requests]
         rows.pasts.update(dict.fromkeys(invalid, NO_PAST))
         self._sent.check(rows, self._columns(page))
         self._keys.check(rows, invalid.__setitem__)

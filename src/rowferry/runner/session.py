@@ -36,7 +36,7 @@ class Session(Mover):
         self.memory, self.directory = memory, directory
 
     def prepare_intake(self) -> None:
-        corrections = Corrections(self.memory, self.record.run_id, len(self.job.steps))
+        corrections = Corrections(self.job, self.memory, self.record.run_id)
         self.closing.callback(corrections.close)
         self.open_streams(self.memory.keys, self.memory.sent, corrections)
 

@@ -17,6 +17,9 @@ from rowferry.job.job import Fields, Job, fields_of
 from rowferry.runner.inputs import Inputs
 from rowferry.runner.screen import Screen
 
+USUAL_IDS = ("id", "Id", "ID", "_id", "uuid")
+"""They tell rows apart even where the job does not send them."""
+
 
 def make_streams(inputs: Inputs, caller: Caller | None, screen: Callable[[StreamPlan], Screen]) -> list[Stream]:
     if inputs.has_connector:
@@ -37,7 +40,7 @@ def _stream(inputs: Inputs, plan: StreamPlan, caller: Caller | None, screen: Scr
             plan.cursor.keeps_floor = not stream.takes_repeats
         if job.steps and not (job.keyed or job.idempotent) and incremental.cursor:
             fields = fields_of("row", [*plan.leaf.compilers, *job.request_compilers])
-            stream.identity = None if None in fields else sorted(filter(None, fields))
+            stream.identity = None if None in fields else sorted({*filter(None, fields), *USUAL_IDS})
     return stream
 
 

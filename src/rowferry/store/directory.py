@@ -53,6 +53,8 @@ class RunRecord(Struct, kw_only=True):
     skip_invalid: bool = False
     skip_sent: bool = False
     again: bool = False
+    salt: str = ""
+    """Part of the digest of each keyed row's request."""
     resumed: bool = False
     superseded: bool = False
     halt_reason: str | None = None

@@ -50,6 +50,8 @@ class KnownRun(Struct):
     """The job's key expressions, as written."""
     sent_before: int = 0
     """The last record in `sent` when it began. A run that began earlier may add more, by --retry."""
+    again: bool = False
+    keeps_input: bool = False
     streams: dict[str, bool] = {}
     """Whether each is incremental."""
     targets: list[str] = []
@@ -60,6 +62,11 @@ class KnownRun(Struct):
     """The rows that --retry could send, when it last ended."""
     ordinal: int = 0
     finished: bool = False
+
+    @property
+    def sends_rows_once(self) -> bool:
+        """Whether a row that it sends is a new one, even if it equals an earlier run's."""
+        return not (self.idempotent or self.keyed or self.again)
 
 
 class Memory:
@@ -76,9 +83,8 @@ class Memory:
         """That run, or the latest."""
         return next(self._runs("WHERE id = coalesce(?, id) ORDER BY ordinal DESC LIMIT 1", run_id), None)
 
-    def runs(self) -> Iterator[KnownRun]:
-        """The latest first."""
-        return self._runs("ORDER BY ordinal DESC")
+    def runs(self, latest_first: bool = True) -> Iterator[KnownRun]:
+        return self._runs("ORDER BY ordinal DESC" if latest_first else "ORDER BY ordinal")
 
     def _runs(self, clauses: str, *parameters: object) -> Iterator[KnownRun]:
         for ordinal, finished, packed in self.db.read(f"SELECT ordinal, finished, run FROM runs {clauses}", parameters):
@@ -140,8 +146,10 @@ class Memory:
                     yield from self.keys.taking(tried, run.ordinal, risks)
                 elif not run.idempotent:
                     yield from self.sent.taking(tried, run.ordinal, columns)
+                for result in entry.results if run.keeps_input else ():
+                    result.output = result.output or result.data  # one that was settled without its job has none
                 if run.has_output:
-                    yield from self.outputs.take(entry.results, run.ordinal, run.partial)
+                    yield from self.outputs.take(entry.results, run.ordinal, run.partial, run.sends_rows_once)
             yield "UPDATE runs SET folded = ? WHERE id = ?", (pack(place), run.id)
 
         if risks:

@@ -32,8 +32,8 @@ class Outputs:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def take(self, results: list[Result], ordinal: int, partial: bool) -> Iterator[Statement]:
-        """Each statement must run before the next is asked for."""
+    def take(self, results: list[Result], ordinal: int, partial: bool, all_new: bool = False) -> Iterator[Statement]:
+        """Each statement must run before the next is asked for. If `all_new`, no success replaces another."""
         for at in range(0, len(results), 1000):
             some = results[at : at + 1000]
             identities = [result.digest if result.key is None else str(result.key) for result in some]
@@ -48,7 +48,7 @@ class Outputs:
                     yield from in_bulk(_INSERT, new)
                     new, earlier = [], self._earlier(result, identity, ordinal, exported)
                 met.add(identity)
-                if earlier:
+                if earlier and not (all_new and earlier.succeeded and result.retries >= 0):
                     place = earlier.place if partial else place
                     if earlier.succeeded and result.verdict:
                         yield _keeping_success(earlier, result.output, ordinal, number, place)

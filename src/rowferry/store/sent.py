@@ -65,10 +65,6 @@ class KeyMemory:
         sql = "SELECT 1 FROM keys WHERE stream = coalesce(?, stream) AND (progress IS NOT NULL OR outcome = ?) LIMIT 1"
         return bool(self._db.read(sql, (stream, UNKNOWN)))
 
-    def forget_requests(self) -> None:
-        """Every row then counts as changed. What was applied stays known."""
-        self._db.write([("UPDATE keys SET digests = ?", (b"",))])
-
     def forget(self) -> None:
         self._db.write([("DELETE FROM keys", ())])
 
