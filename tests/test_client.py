@@ -260,6 +260,13 @@ def test_a_proxy_and_its_exceptions(work, api, name):
     assert proxy.requests[0].headers["Proxy-Authorization"] and not api.requests[0].headers["Proxy-Authorization"]
 
 
+@pytest.mark.parametrize(("status", "words"), [(407, "asks for a login"), (403, "refused to connect")])
+def test_a_proxy_that_will_not_tunnel_says_why(work, api, status, words):
+    api.handler = lambda request: status
+    prepare(work, "https://127.0.0.1:9", 1)
+    expect(work.run("run", "job.yaml", env={"HTTPS_PROXY": api.url}), 3, words)
+
+
 def test_tls_goes_through_a_proxy_in_a_tunnel(work, authority):
     def tunnel(request):
         if request.number == 1:

@@ -213,6 +213,8 @@ def test_the_run_goes_on_without_its_command_and_resume_attaches(cluster, work, 
     wait_for(lambda: len(api.requests) > before + 20)
     live = json.loads(cluster.run("status", "--json").out)
     assert (live["state"], live["unknown"]) == ("running", 0)
+    for words in (["state", "job.yaml", "--reset"], ["run", "job.yaml", "--again"]):
+        assert "Workers are still at the run" in work.run(*words, env=cluster.env | {"TOKEN": "any-token"}).err
     command = cluster.start("resume")
     wait_for(lambda: "Attached" in command.err)
     pace.hurry()

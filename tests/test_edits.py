@@ -420,3 +420,33 @@ def test_keep_input_holds_a_row_that_an_edit_after_a_crash_left_unknown(work, ap
     work.job(job | {"request": {"url": f"{target.url}/v2", "json": ID}})
     run(work)
     assert [(row["id"], row["new"]) for row in work.csv("out.csv")] == [("1", ""), ("2", "c")]
+
+
+def test_a_corrected_file_is_not_added_to_the_half_that_a_table_already_has(work):
+    sql(work.path / "out.db", "CREATE TABLE items (id TEXT CHECK (id <> 'bad'))")
+    work.write("rows.csv", "id\n" + "".join(f"{number}\n" for number in range(12_000)) + "bad\n")
+    work.job({"input": FILE, "output": TABLE})
+    run(work, code=3)
+    edit(work, "rows.csv", "bad", "good")
+    for _ in range(2):
+        assert "would add them again" in run(work, code=2).err
+    sql(work.path / "out.db", "DELETE FROM items")
+    run(work, "run", "job.yaml", "--again")
+    assert len(landed(work, "table")) == 12_001
+
+
+def test_another_source_is_not_taken_for_the_unfinished_one(work, api):
+    class Day:
+        def __init__(self, *numbers):
+            self.numbers = numbers
+
+        def partitions(self):
+            return self.numbers
+
+        def read(self, number):
+            return [{"id": str(10 // number)}]
+
+    job = {"request": {"url": api.url, "json": ID}}
+    assert rowferry.run(job, rows=Day(1, 0), folder=work.path).state == "halted"
+    assert rowferry.run(job, rows=Day(2, 5), folder=work.path).ok
+    assert sent(api) == [10, 5, 2]

@@ -81,7 +81,8 @@ class Caller:
         async def ask(request: Request) -> Any:
             names: dict[str, Any] = {}
             if isinstance(answer := await self.call(endpoint, request, names, Unit([]), None), Refusal):
-                raise Halt(f"no OAuth2 token could be had: {answer.verdict.error}")
+                status = f" (HTTP {answer.verdict.status})" if answer.verdict.status else ""
+                raise Halt(f"no OAuth2 token could be had{status}: {answer.verdict.error}")
             return names["body"]
 
         tokens = OAuth2(grant, ask, self._vault, self._secrets.add, self.clock, self._asking_for_token)

@@ -25,6 +25,8 @@ _METHODS = {name: getattr(wreq.Method, name) for name in METHODS}
 _HTTP_2 = wreq.Version.HTTP_2
 _CONNECT_CAUSES = (
     ("ConnectionRefused", "the connection was refused"),
+    ("ProxyAuthRequired", "the proxy asks for a login (407). Put it in the proxy's address"),
+    ("TunnelUnsuccessful", "the proxy refused to connect to it"),
     ("dns error", "its name could not be resolved"),
     ("TimedOut", "connecting timed out"),
     ("SSL", "the TLS handshake failed"),

@@ -67,9 +67,9 @@ class OAuth2:
         asked_at = self._clock.monotonic()
         reply = await self._ask(self._token_request())
         if not isinstance(reply, dict) or not isinstance(reply.get("access_token"), str):
-            raise Halt(
-                "the reply from token_url holds no access_token. Check the address and the client's credentials."
-            )
+            said = isinstance(reply, dict) and (reply.get("error_description") or reply.get("error"))
+            why = f" ({said})" if said else ""
+            raise Halt(f"the reply from token_url holds no access_token{why}. Check the address and the credentials.")
         for name in ("access_token", "refresh_token", "id_token"):
             if isinstance(reply.get(name), str):
                 self._protect(name, reply[name].strip())

@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from rowferry.core.errors import Halt, InputError, JobError, damaged
 from rowferry.job.fingerprint import hosts_fingerprint, job_fingerprint, settings_fingerprint
@@ -63,10 +64,9 @@ async def start(job: Job, options: Options, home: Home | None = None) -> Summary
         place.settle_others(unfinished[0].id if unfinished else None, options.again, options.outside.clock.wall())
         if unfinished:
             run, directory = unfinished
+            has_workers = directory.has_live_workers()
             store = place.open(directory)
-            then = directory.record.fingerprints
-            then.settings = then.settings or fingerprints.settings
-            is_same = then == fingerprints and fingerprints.input is not None
+            is_same = _is_same(directory.record.fingerprints, fingerprints)
             if is_same and not options.again and bool(options.lanes) <= bool(directory.record.lanes):
                 stale = " What it has read is not read again; --again starts afresh."
                 is_plain_pull = directory.record.reads and not inputs.incremental and not job.steps
@@ -75,13 +75,22 @@ async def start(job: Job, options: Options, home: Home | None = None) -> Summary
                 directory.record.skip_sent |= options.skip_sent
                 session = place.session(inputs, options, directory, store)
                 return await _go_on(place, session, run, renew=inputs.renews)
+            if has_workers:
+                raise history.still_running(run)
             handover.settle(run, directory, store, place.memory, options.outside.clock.wall())
+            if not options.again:
+                history.check_loaded(inputs, run)
             if directory.record.reads and inputs.replaced and job.streams[0].cursor.incremental and not options.again:
                 raise JobError(
                     f"The run {run.id} has pulled rows that it has not delivered. Use `rowferry resume` first."
                 )
             earlier = (directory, store)
         return await _start_new(place, inputs, options, fingerprints, earlier)
+
+
+def _is_same(then: Fingerprints, now: Fingerprints) -> bool:
+    """Rows that cannot be compared, such as a Source's, may be any others. Only `resume` says that they are not."""
+    return bool(now.input) and now == replace(then, settings=then.settings or now.settings)
 
 
 async def _start_new(
@@ -221,7 +230,9 @@ async def resume(directory: RunDirectory, job: Job, options: Options, retry: Seq
 def _verify(record: RunRecord, inputs: Inputs, retry: Sequence[str]) -> None:
     job, then = inputs.job, record.fingerprints
     advice = f"Undo the change, or use `rowferry run {job.name}`, which knows what was sent and does not repeat it."
-    if retry and record.reads:  # a new run may not read those rows again
+    if not job.steps:
+        advice = f"Undo the change, or start afresh with `rowferry run {job.name}`."
+    elif retry and record.reads:  # a new run may not read those rows again
         advice = (
             f"Undo the change, or write the rows out with `rowferry export --only {retry[0]} -o rows.csv` "
             f"and send them with `rowferry run {job.name} --input rows.csv`."

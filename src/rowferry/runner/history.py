@@ -11,6 +11,7 @@ from rowferry.core.errors import JobError
 from rowferry.job.fingerprint import hosts_fingerprint, route_fingerprint, settings_fingerprint, target_fingerprints
 from rowferry.job.job import Job
 from rowferry.runner.inputs import Inputs
+from rowferry.runner.outputs import open_table
 from rowferry.store.home import UNNAMED, Home
 from rowferry.store.memory import KnownRun, Memory
 
@@ -84,6 +85,27 @@ def check_edits(memory: Memory, run: KnownRun) -> None:
                 "they would all be sent again: put the old name back, or use --again to send them. "
                 "If it is another stream, add it in one run and remove the old one in the next."
             )
+
+
+def check_loaded(inputs: Inputs, unfinished: KnownRun) -> None:
+    """A table with no key cannot tell the rows that an unfinished run has loaded from the same rows read again."""
+    job = inputs.job
+    if job.steps or not job.output_database or inputs.has_connector:
+        return
+    for plan in job.streams:
+        if job.key_column(plan) is None and plan.name not in inputs.incremental_streams:
+            with closing(open_table(job, plan.name)) as table:
+                if table.position(f"{unfinished.id}/{plan.name}"):
+                    raise JobError(
+                        f"The unfinished run {unfinished.id} has loaded some rows into the table, and this run, whose "
+                        "job or input is not the same, would add them again. Delete them, and use --again."
+                    )
+
+
+def still_running(run: KnownRun) -> JobError:
+    return JobError(
+        f"Workers are still at the run {run.id}. Wait for it, or attach with `rowferry resume` and press Ctrl+C."
+    )
 
 
 def digest_salt(memory: Memory, run: KnownRun) -> str:

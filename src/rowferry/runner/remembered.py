@@ -1,17 +1,19 @@
 """`rowferry state`: showing and forgetting what a job remembers."""
 
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from rowferry.core.cursor import Position
-from rowferry.core.errors import damaged
+from rowferry.core.errors import RowferryError, damaged
 from rowferry.core.times import from_epoch
 from rowferry.core.values import from_json, to_text
 from rowferry.job.job import Job
-from rowferry.runner.history import memory_path
+from rowferry.runner.history import memory_path, still_running
+from rowferry.store.directory import RunDirectory
 from rowferry.store.disk import locked
 from rowferry.store.home import Home
 from rowferry.store.memory import Memory, move_memory
@@ -54,8 +56,18 @@ def reset(job: Job) -> None:
     home = Home.beside(job.folder)
     if home.path.is_dir():
         with locked(home.lock_of(job.name), job.name):
-            move_memory(path := memory_path(job), None)
+            _check_idle(path := memory_path(job))
+            move_memory(path, None)
             Memory(path).db.close()  # an empty one, or `run` would look for one under the job's other hosts
+
+
+def _check_idle(path: Path) -> None:
+    run, is_live = None, False
+    with suppress(RowferryError, msgspec.DecodeError), closing((memory := Memory(path)).db):  # a reset mends damage
+        run = memory.run()
+        is_live = bool(run and RunDirectory(memory.directory_of(run)).has_live_workers())
+    if run and is_live:
+        raise still_running(run)
 
 
 def in_words(job_name: str, remembered: Remembered) -> str:

@@ -102,14 +102,15 @@ class RunDirectory:
 
     def has_crashed(self) -> bool:
         """It says that it is running, but neither a command nor a worker is."""
-        if self.record.state != "running" or is_locked(self.lock):
+        return self.record.state == "running" and not is_locked(self.lock) and not self.has_live_workers()
+
+    def has_live_workers(self) -> bool:
+        if self.record.state != "running" or not self.record.lanes:
             return False
-        if not self.record.lanes:
-            return True
         store = self.open_store()
         with closing(store.db):
             reports = store.notes("report ", dict[str, Any]).values()
-        return all(report["done"] or report["at"] < time.time() - TAKEOVER_SECONDS for report in reports)
+        return any(not report["done"] and report["at"] >= time.time() - TAKEOVER_SECONDS for report in reports)
 
     def remove(self) -> None:
         if self.record.lanes:
