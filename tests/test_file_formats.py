@@ -377,3 +377,11 @@ def test_finding_files(tmp_path):
         find_files("b.cvs", base)
     with pytest.raises(InputError, match="is a folder"):
         find_files(".", base)
+
+
+@pytest.mark.parametrize(
+    "header", ["id,email,city", "\ufeffid,email,city", '\ufeff"id","email","city"', "city,id,Email"]
+)
+def test_a_repeated_header_is_not_data(save, header):
+    found = faults(save(f"{CLEAN}{header}\nid,c@x.org,city\n"))
+    assert list(found) == [4] and "repeats the header" in found[4]

@@ -30,6 +30,9 @@ class _Header:
         self.columns = [name for name in self.names if name]
         self.unnamed = [index for index, name in enumerate(self.names) if not name]
         self.make_rows = row_maker({name: index for index, name in enumerate(self.names) if name})
+        self._written = _as_names(cells)
+        # Where files were joined, the byte-order mark stands inside the first cell, and before its quotes.
+        self._openings = {form.format(cell) for cell in cells for form in ("{}", "\ufeff{}", '\ufeff"{}"')}
 
     def _allow_for_unnamed(self, sample: list[Cells], is_certain: bool) -> None:
         # An index column, as pandas and R write it, has values but no name.
@@ -47,6 +50,10 @@ class _Header:
         faults: dict[int, str] = {}
         if not self._all_fit(batch):
             faults = {index: fault for index, cells in enumerate(batch) if (fault := self._fit(cells))}
+        if not self._openings.isdisjoint(map(itemgetter(0), batch)):
+            for index, cells in enumerate(batch):
+                if cells[0] in self._openings and _as_names(cells) == self._written:
+                    faults[index] = "this repeats the header. Remove it, or read the files one by one with a glob."
         return Page(rows=self.make_rows(batch), lines=lines, faults=faults, columns=self.columns)
 
     def _all_fit(self, batch: list[Cells]) -> bool:
@@ -66,6 +73,10 @@ class _Header:
             return None if stray is None else f"column {stray + 1} has a value but no name. Name it or empty it."
         cell_count = "1 cell" if count == 1 else f"{count} cells"
         return f"the row has {cell_count}, but the header has {self.least_cells}. {fix}"
+
+
+def _as_names(cells: Cells) -> list[str]:
+    return sorted(name for cell in cells if (name := str(cell).strip('\ufeff" ').casefold()))
 
 
 def _without_blank_rows(batch: list[Cells], lines: Sequence[int]) -> Batch:
