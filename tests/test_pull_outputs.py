@@ -169,3 +169,25 @@ def test_postgresql_as_target_across_a_kill_and_then_as_source(work, api, postgr
     run(work)
     assert landed(work) == ids(9)
     assert [row["extra"] for row in work.jsonl("out.jsonl") if row["extra"]] == [{"n": LONG}]
+
+
+@pytest.mark.parametrize(("names", "table"), [(("eu", "us"), "items"), (("Items", "items"), "{{ stream }}")])
+def test_keyed_streams_share_a_table_only_with_the_stream_in_the_key(work, api, names, table):
+    api.handler = lambda request: page_of(items(1), request)
+    streams, output = {name: source(api) for name in names}, OUTPUTS["table"] | {"table": table}
+    pull(work, {"streams": streams, "key": "row.id"}, output)
+    assert "`stream` in every key" in run(work, code=2).err
+    assert not api.requests
+    pull(work, {"streams": streams, "key": "[stream, row.id]"}, output)
+    run(work)
+    run(work)
+    assert landed(work, "table") == [1, 1]
+
+
+def test_a_connectors_keyed_streams_may_not_share_a_table(work):
+    streams = [{"name": name, "json_schema": {}, "supported_sync_modes": ["full_refresh"]} for name in "ab"]
+    work.write(
+        "source.py", f"import json; print(json.dumps({ ({'type': 'CATALOG', 'catalog': {'streams': streams}}) }))"
+    )
+    pull(work, {"airbyte": {"command": [sys.executable, "source.py"]}, "key": "row.id"}, "table")
+    assert "'a' and 'b' would share the table" in run(work, code=2).err

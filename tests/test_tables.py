@@ -9,6 +9,7 @@ from decimal import Decimal
 
 import psycopg
 import pytest
+from feeds import run
 
 from rowferry.connectors.sql_table import Table, read_query
 from rowferry.core.errors import Halt, JobError, ReadError
@@ -184,3 +185,173 @@ def test_no_message_holds_the_password(tmp_path, start):
         with pytest.raises((Halt, JobError)) as caught:
             Table(f"{start}@127.0.0.1:{not_listening.getsockname()[1]}/d", tmp_path, "t", None).position("run")
     assert "hunter2" not in str(caught.value)
+
+
+def load_job(work, db, rows, key, code=0, **output):
+    work.write("in.jsonl", "".join(to_text(row) + "\n" for row in rows))
+    work.job({"input": {"file": "in.jsonl", "key": key}, "output": {"database": db.url, "table": db.name, **output}})
+    return run(work, code=code)
+
+
+@pytest.mark.parametrize("constraint", ["", ", PRIMARY KEY (b, a)"])
+def test_a_key_of_two_converted_parts_updates_the_users_row(work, db, constraint):
+    db.execute(f"CREATE TABLE TBL (a INTEGER, b TEXT, v TEXT{constraint})")
+    db.execute("INSERT INTO TBL VALUES (1, 'x', 'old')")
+    rows = [{"a": "1", "b": "x", "v": "new"}, {"a": "2", "b": "x", "v": "other"}]
+    load_job(work, db, rows, "row.a ~ '-' ~ row.b", columns={"a": "{{ row.a | int }}"}, keep_input=True)
+    assert db.select() == [{"a": 1, "b": "x", "v": "new"}, {"a": 2, "b": "x", "v": "other"}]
+
+
+def test_a_key_in_lower_case_finds_the_users_row_in_any_case(work, db):
+    db.execute("CREATE TABLE TBL (email TEXT PRIMARY KEY, v TEXT, name TEXT NOT NULL)")
+    db.execute("INSERT INTO TBL VALUES ('Ann@x', 'old', 'Ann'), ('bo@x', 'old', 'Bo')")
+    load_job(work, db, [{"email": "ann@X", "v": "1"}, {"email": "bo@x", "v": "2"}], "row.email | lower")
+    assert [list(row.values()) for row in db.select()] == [["ann@X", "1", "Ann"], ["bo@x", "2", "Bo"]]
+
+
+def test_a_table_that_has_a_key_column_goes_on_using_it(work, db):
+    db.load([{"a": 1, "b": 2, "v": "old", "_key": "[1,2]"}], key="_key")
+    load_job(work, db, [{"a": 1, "b": 2, "v": "new"}], "[row.a, row.b]")
+    assert db.select() == [{"a": 1, "b": 2, "v": "new", "_key": "[1,2]"}]
+
+
+@pytest.mark.parametrize("key", ["row.user.id", "'eu' ~ row.id", "row.id or row.user"])
+def test_rows_that_no_column_can_match_halt_the_load(work, db, key):
+    db.load([{"id": 1}])
+    assert "{{ key }}" in load_job(work, db, [{"id": 1, "user": {"id": 1}}], key, code=3).err
+    assert db.select() == [{"id": 1}]
+
+
+def test_a_column_that_holds_the_key_matches_any_key(work, db):
+    db.load([{"id": "eu1", "v": "old"}])
+    load_job(work, db, [{"n": 1}], "'eu' ~ row.n", columns={"id": "{{ key }}", "v": "new"})
+    assert db.select() == [{"id": "eu1", "v": "new"}]
+
+
+def test_a_column_that_holds_part_of_a_key_is_not_the_key(work, db):
+    columns = {"host": "{{ row.email | split('@') | last }}"}
+    load_job(work, db, [{"email": "a@x"}, {"email": "b@x"}], "row.email", columns=columns)
+    assert [row["host"] for row in db.select()] == ["x", "x"]
+
+
+def test_two_keys_may_not_become_one_row(work, db):
+    rows = [{"id": "1"}, {"id": "01"}]
+    assert "'1' and '01'" in load_job(work, db, rows, "row.id", code=3, columns={"id": "{{ row.id | int }}"}).err
+
+
+def test_an_update_needs_only_the_columns_that_change(db):
+    db.execute("CREATE TABLE TBL (id INTEGER PRIMARY KEY, name TEXT NOT NULL, score INTEGER)")
+    db.execute("INSERT INTO TBL VALUES (1, 'a', 1)")
+    db.load([{"id": "1", "score": 5}, {"id": 2, "name": "b"}], [{"id": 1}], key="id")
+    with pytest.raises(Halt, match=r"name.*Correct the rows"):
+        db.load([{"id": 1, "score": 6}, {"id": 3, "score": 6}], key="id")
+    assert [list(row.values()) for row in db.select()] == [[1, "a", 5], [2, "b", None]]
+
+
+def test_a_table_is_found_in_any_case(db):
+    db.execute("CREATE TABLE TBL (id INTEGER)")
+    for _ in range(2):
+        with closing(Table(db.url, db.base, db.name.upper(), None)) as table:
+            table.load([{"id": 1}], "run", 1)
+    assert db.select() == [{"id": 1}]
+
+
+@pytest.mark.parametrize(("type_", "value"), [("NUMERIC", "+4915112345"), ("NUMERIC", "12E3"), ("STRING", "1.10")])
+def test_sqlite_may_not_make_a_number_of_a_code(tmp_path, type_, value):
+    db = Place("sqlite:///a.db", tmp_path)
+    db.execute(f"CREATE TABLE TBL (v {type_})")
+    db.load([{"v": "12"}, {"v": "1.5"}])
+    with pytest.raises(Halt, match="would not keep"):
+        db.load([{"v": value}])
+
+
+@pytest.mark.parametrize("key", [None, "id"])
+@pytest.mark.parametrize("rule", ["IGNORE", "REPLACE"])
+def test_a_sqlite_tables_own_conflict_rule_drops_no_row(tmp_path, rule, key):
+    db = Place("sqlite:///a.db", tmp_path)
+    db.execute(f"CREATE TABLE TBL (id INTEGER PRIMARY KEY, email TEXT UNIQUE ON CONFLICT {rule})")
+    with pytest.raises(Halt, match=r"UNIQUE.*email"):
+        db.load([{"id": 1, "email": "a"}, {"id": 2, "email": "a"}], key=key)
+
+
+CHANGED = [
+    ("timestamp", "2024-03-10T23:30:00-08:00"),
+    ("timestamptz", "2024-03-10T01:02:03.123456189Z"),
+    ("timestamp(0)", "2024-03-10T01:02:03.5"),
+    ("date", "03/04/2024"),
+    ("date", "2024-03-10T23:30:00"),
+    ("date[]", ["2024-03-10", "today"]),
+    ("money", Decimal("12.345")),
+    ("cents", Decimal("12.345")),
+    ("numeric(5,-2)", 12345),
+    ("numeric(5,2)", "1e-5"),
+    ("varchar(5)", "abc      "),
+    ("integer", "x"),
+    ("integer", Decimal("12.5")),
+]
+KEPT = [
+    ("timestamp", "2024-03-10T23:30:00.50Z", "2024-03-10T23:30:00.500000"),
+    ("timestamptz", "2024-03-10T23:30:00-08:00", "2024-03-11T07:30:00+00:00"),
+    ("timestamptz", "infinity", "infinity"),
+    ("time", "09:30", "09:30:00"),
+    ("date", "", None),
+    ("integer", "", None),
+    ("integer", Decimal("12.0"), 12),
+    ("numeric(5,2)", "1.5", Decimal("1.50")),
+    ("money", "12.3", "$12.30"),
+    ("boolean", "yes", True),
+    ("varchar(5)", "", ""),
+    ("bytea", "aGVsbG8=", "aGVsbG8="),
+    ("jsonb", '{"a":1}', {"a": 1}),
+    ("jsonb", "{not json", "{not json"),
+    ("text[]", ["a,b", '"', "", None, 1], ["a,b", '"', "", None, "1"]),
+    ("integer[]", "[[1],[2]]", [[1], [2]]),
+    ("date[]", [], []),
+    ("tstzrange", '["2024-03-10 00:00:00+00",)', '["2024-03-10 00:00:00+00",)'),
+]
+
+
+@pytest.mark.parametrize("key", [None, "id"])
+def test_a_value_that_postgres_would_change_halts_with_its_row(pg, key):
+    pg.execute("CREATE DOMAIN cents AS numeric(9,2)")
+    for type_, value in CHANGED:
+        pg.execute(f"DROP TABLE IF EXISTS TBL; CREATE TABLE TBL (id integer, v {type_})")
+        row = "" if isinstance(value, list) else ' The row: {"id":2,'
+        with pytest.raises(Halt, match=f"column 'v'.*output.columns.*{row}"):
+            pg.load([{"id": 1, "v": None}, {"id": 2, "v": value}], key=key)
+        assert pg.select() == []
+
+
+def test_ordinary_values_go_into_the_users_postgres_types(pg):
+    for type_, value, stored in KEPT:
+        pg.execute(f"DROP TABLE IF EXISTS TBL; CREATE TABLE TBL (v {type_})")
+        pg.load([{"v": value}])
+        assert pg.select() == [{"v": stored}], type_
+
+
+def test_postgres_says_which_rights_a_load_needs(pg):
+    pg.load([{"n": 1}])
+    pg.execute("CREATE ROLE TBL LOGIN; GRANT ALL ON TBL TO TBL")
+    pg.url = pg.url.replace("postgres@", f"{pg.name}@")
+    with pytest.raises(Halt, match=r"permission denied.*Grant"):
+        pg.load([{"n": 2}])
+
+
+@pytest.mark.parametrize("nothing", [None, ""])
+def test_a_key_with_an_empty_part_is_still_one_row(work, db, nothing):
+    db.execute("CREATE TABLE TBL (a INTEGER, b INTEGER, v TEXT)")
+    for value in ("old", "new"):
+        load_job(work, db, [{"a": 1, "b": nothing, "v": value}, {"a": 1, "b": 2, "v": value}], "[row.a, row.b]")
+    assert [row["v"] for row in db.select()] == ["new", "new"]
+
+
+def test_new_ids_are_written_back_to_the_table_that_was_read(work, api, db):
+    db.execute("CREATE TABLE TBL (id INTEGER PRIMARY KEY, name TEXT NOT NULL, crm TEXT)")
+    db.execute("INSERT INTO TBL VALUES (1, 'a', NULL)")
+    api.handler = lambda request: (200, {"id": "c1"})
+    columns = {"id": "{{ row.id | int }}", "crm": "{{ body.id }}"}
+    read = {"database": db.url, "query": f"SELECT * FROM {db.name}", "key": "row.id"}
+    output = {"database": db.url, "table": db.name, "columns": columns}
+    work.job({"input": read, "request": {"url": api.url, "json": "{{ row }}"}, "output": output})
+    run(work)
+    assert db.select() == [{"id": 1, "name": "a", "crm": "c1"}]

@@ -6,11 +6,20 @@ from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
 
 LOCK_WAIT_SECONDS = 60
-_NUMBER = re.compile(r"\s*[-+]?(?P<zeros>0(?=\d))?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,9})?\s*", re.ASCII)
+CONVERT = "Correct the value, convert it in `output.columns`, or change the column's type."
+# 00420, +4915112345 and 12E3 are more likely codes than numbers.
+_NUMBER = re.compile(
+    r"\s*(?P<code>(?=[-+]?0\d|\+\d+\s*$|\d+[eE]\d))?[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,9})?\s*", re.ASCII
+)
 
 
 class Unfit(Exception):
     """The rows cannot go into the table as it is."""
+
+    def __init__(self, why: str, at: int | None = None) -> None:
+        super().__init__(why)
+        self.at = at
+        """Which of the rows, if it is known."""
 
 
 class Column(NamedTuple):
@@ -19,10 +28,15 @@ class Column(NamedTuple):
     is_ours: bool
 
 
+Key = dict[Column, str]
+"""The columns that identify a row, each with the SQL by which it is compared, such as lower({})."""
+
+
 class Database(Protocol):
     label: str
     """Names the database in messages, with no password."""
     errors: tuple[type[Exception], ...]
+    broken_constraint: type[Exception]
     max_name_bytes: int
     reserved_names: frozenset[str]
 
@@ -43,15 +57,18 @@ class Database(Protocol):
     def column_types(self, table: str) -> dict[str, str]:
         """Empty if there is no such table."""
 
-    def is_unique(self, table: str, column: str) -> bool: ...
+    def spelling(self, table: str) -> str:
+        """The name that reaches the table, which may be there in another case."""
+
+    def is_unique(self, table: str, columns: set[str]) -> bool: ...
 
     def type_for(self, kind: str) -> str: ...
 
     def widen(self, table: str, column: Column, values: list[Any]) -> Column:
         """Changes the column's type if that is what it takes to hold these values too."""
 
-    def insert(self, table: str, values: dict[Column, list[Any]], key: Column | None) -> None:
-        """Adds rows, given column by column, or updates those whose key is there."""
+    def insert(self, table: str, values: dict[Column, list[Any]], key: Key, update_first: bool = False) -> None:
+        """Adds rows, given column by column, or updates those whose key is there. `update_first` is slower."""
 
 
 def quote(name: str) -> str:
@@ -62,13 +79,18 @@ def name_list(columns: Iterable[Column]) -> str:
     return ", ".join(quote(column.name) for column in columns)
 
 
-def on_conflict(columns: Iterable[Column], key: Column | None) -> str:
-    if key is None:
-        return ""
-    names = [quote(column.name) for column in columns if column.name != key.name]
-    updates = ", ".join(f"{name} = excluded.{name}" for name in names)
+def key_list(key: Key, prefix: str = "") -> str:
+    return ", ".join(form.format(prefix + quote(column.name)) for column, form in key.items())
+
+
+def updated(columns: Iterable[Column], key: Key) -> list[Column]:
+    return [column for column in columns if key.get(column) != "{}"]
+
+
+def on_conflict(columns: Iterable[Column], key: Key) -> str:
+    updates = ", ".join(f"{quote(column.name)} = excluded.{quote(column.name)}" for column in updated(columns, key))
     action = f"UPDATE SET {updates}" if updates else "NOTHING"
-    return f" ON CONFLICT ({quote(key.name)}) DO {action}"
+    return f" ON CONFLICT ({key_list(key)}) DO {action}" if key else ""
 
 
 def fits_float(number: Decimal) -> bool:
@@ -80,8 +102,11 @@ def fits_float(number: Decimal) -> bool:
 def refuse_losses(column: Column, values: list[Any], fits: Callable[[Decimal], bool]) -> None:
     """A column of numbers that the user made would round a value, or drop its leading zeros, without a word."""
     for value in values:
-        if (number := _NUMBER.fullmatch(str(value))) and (number["zeros"] or not fits(Decimal(number[0]))):
-            raise Unfit(
-                f"column '{column.name}' is {column.type}, which would not keep {number[0][:60]} as it is. "
-                "Change the column's type, or convert the value in `output.columns`."
-            )
+        number = _NUMBER.fullmatch(str(value))
+        if number and ((number["code"] is not None and type(value) is str) or not fits(Decimal(number[0]))):
+            raise not_kept(column, value, values.index(value))
+
+
+def not_kept(column: Column, value: Any, at: int | None) -> Unfit:
+    why = f"column '{column.name}' is {column.type}, which would not keep {str(value)[:60]} as it is."
+    return Unfit(f"{why} {CONVERT}", at)

@@ -3,26 +3,35 @@
 import re
 import zlib
 from collections.abc import Sequence
-from decimal import Decimal
 from typing import Any
 
 from rowferry.connectors.sql_dialect import (
+    CONVERT,
     LOCK_WAIT_SECONDS,
     Column,
+    Key,
     Unfit,
-    fits_float,
+    key_list,
     name_list,
+    not_kept,
     on_conflict,
     quote,
-    refuse_losses,
+    updated,
 )
+from rowferry.connectors.sql_postgres_values import element_of, in_doubt, meaning, prepare
 from rowferry.connectors.write_grid import kind_of, texts, wider
 from rowferry.core.errors import JobError, missing_extra
-from rowferry.core.values import from_json, to_json, to_text
+from rowferry.core.values import from_json, to_text
 
 _TYPES = {"boolean": "boolean", "integer": "bigint", "decimal": "numeric", "json": "jsonb", "text": "text"}
 _KINDS = {type_: kind for kind, type_ in _TYPES.items()}
 _CONNECTION = {"connect_timeout": 10, "keepalives_idle": 30, "application_name": "rowferry", "client_encoding": "utf8"}
+_ADVICE = {  # by the start of the error's SQLSTATE
+    "22": CONVERT,
+    "23": "Correct the rows, or change the table's constraint.",
+    "42501": "Grant this user that right. A load reads, inserts and updates _rowferry_loads and _rowferry_columns too, "
+    "and deletes from the latter.",
+}
 # Finds `:state` by also matching, and so passing over, the quoted text and the comments that could hide one.
 _STATE = re.compile(
     r"""\b[eE]'(?:[^'\\]|\\.)*' | '[^']*' | "[^"]*" | --[^\n]* | /\*.*?\*/ | (\$\w*\$).*?\1 | :: | :state\b""",
@@ -42,8 +51,10 @@ class Postgres:
         self._psycopg = psycopg
         self._settings = _CONNECTION | self._parse(url)
         self._connection: Any = None
+        self._is_loading = True
         self._holds_values: set[str] = set()
         self.errors: tuple[type[Exception], ...] = (psycopg.Error, UnicodeError, Unfit)
+        self.broken_constraint: type[Exception] = psycopg.IntegrityError
         self.label = f"PostgreSQL database '{self._settings.get('dbname', '')}'"
 
     def _parse(self, url: str) -> dict[str, Any]:
@@ -61,6 +72,9 @@ class Postgres:
 
     def describe(self, error: Exception) -> str:
         text = " ".join(str(error).split("\nMultiple connection")[0].split())[:1000]
+        state = getattr(error, "sqlstate", None) or ""
+        if self._is_loading and (advice := _ADVICE.get(state) or _ADVICE.get(state[:2])):
+            text = f"{re.sub(r' CONTEXT: COPY .*', '', text).rstrip('.')}. {advice}"
         if password := self._settings.get("password"):
             text = text.replace(str(password), "***")
         return text
@@ -82,7 +96,12 @@ class Postgres:
 
         self.open()
         set_json_loads(from_json, self._connection)
-        self._connection.adapters.register_loader("interval", TextLoader)
+        self._is_loading, adapters = False, self._connection.adapters
+        for type_ in adapters.types:
+            if type_.name == "interval" or type_.name.endswith("range"):
+                adapters.register_loader(type_.oid, TextLoader)
+            elif type_.name.startswith(("date", "time")):
+                adapters.register_loader(type_.oid, _or_text(adapters.get_loader(type_.oid, 0)))
         self.run("BEGIN READ ONLY; SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO'")
         self.run("SET LOCAL IntervalStyle = 'iso_8601'")
         # The driver binds it, as the server cannot tell the type of a parameter in `:state IS NULL`.
@@ -98,40 +117,81 @@ class Postgres:
     def begin(self, table: str) -> None:
         # A process that freezes in here must not keep the lock from the one that takes over.
         self.run("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '15s'")
-        self.run(f"SELECT pg_advisory_xact_lock({zlib.crc32(table.encode())})")
+        self.run(f"SELECT pg_advisory_xact_lock({zlib.crc32(table.lower().encode())})")
 
     def column_types(self, table: str) -> dict[str, str]:
         sql = (
-            "SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute "
+            "SELECT attname, CASE typtype WHEN 'd' THEN format_type(typbasetype, typtypmod) "
+            "WHEN 'e' THEN 'enum ' || typname ELSE format_type(atttypid, atttypmod) END "
+            "FROM pg_attribute JOIN pg_type ON pg_type.oid = atttypid "
             "WHERE attrelid = to_regclass(?) AND attnum > 0 AND NOT attisdropped ORDER BY attnum"
         )
         return dict(self.run(sql, (quote(table),)))
 
-    def is_unique(self, table: str, column: str) -> bool:
+    def spelling(self, table: str) -> str:
         sql = (
-            "SELECT 1 FROM pg_index JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0] "
-            "WHERE indrelid = to_regclass(?) AND attname = ? AND indisunique AND indnkeyatts = 1 AND indpred IS NULL"
+            "SELECT relname FROM pg_class WHERE lower(relname) = lower(?) AND relkind IN ('r', 'p', 'v', 'f') "
+            "AND pg_table_is_visible(oid) ORDER BY relname DESC"
         )
-        return bool(self.run(sql, (quote(table), column)))
+        return next((str(name) for (name,) in self.run(sql, (table,))), table)
+
+    def is_unique(self, table: str, columns: set[str]) -> bool:
+        sql = (
+            "SELECT array_agg(attname::text) FROM pg_index JOIN pg_attribute ON attrelid = indrelid "
+            "AND attnum = ANY (indkey[0:indnkeyatts - 1]) WHERE indrelid = to_regclass(?) "
+            "AND indisunique AND indpred IS NULL AND indexprs IS NULL GROUP BY indexrelid"
+        )
+        return any(set(names) == columns for (names,) in self.run(sql, (quote(table),)))
 
     def type_for(self, kind: str) -> str:
         return _TYPES.get(kind, "text")
 
-    def insert(self, table: str, values: dict[Column, list[Any]], key: Column | None) -> None:
-        columns = [_prepare(column, items) for column, items in values.items()]
-        names = name_list(values)
+    def insert(self, table: str, values: dict[Column, list[Any]], key: Key, update_first: bool = False) -> None:
+        columns = {column: prepare(column, items) for column, items in values.items()}
+        names, table = name_list(values), quote(table)
         # COPY is the fast way in, but cannot update, so keyed rows go by way of a temporary table.
-        into = quote(table) if key is None else "_rowferry_block"
+        into = "_rowferry_block" if key else table
         if key:
-            self.run(f"CREATE TEMPORARY TABLE {into} AS SELECT {names} FROM {quote(table)} WITH NO DATA")
-        with self._connection.cursor().copy(f"COPY {into} ({names}) FROM STDIN") as copy:
-            for row in zip(*columns, strict=True):
-                copy.write_row(row)
+            self.run(f"CREATE TEMPORARY TABLE {into} AS SELECT {names} FROM {table} WITH NO DATA")
+        self._copy(into, columns)
+        for column, items in columns.items():
+            self._refuse_changes(column, items)
+        with_nulls = [column for column in key if None in columns[column]]  # ON CONFLICT matches no null.
+        if update_first or with_nulls:
+            same = " AND ".join(
+                ("{} IS NOT DISTINCT FROM {}" if column in with_nulls else "{} = {}").format(
+                    key_list({column: form}, "old."), key_list({column: form}, "new.")
+                )
+                for column, form in key.items()
+            )
+            if changes := ", ".join(f"{quote(c.name)} = new.{quote(c.name)}" for c in updated(values, key)):
+                self.run(f"UPDATE {table} AS old SET {changes} FROM {into} AS new WHERE {same}")
+            self.run(f"DELETE FROM {into} AS new USING {table} AS old WHERE {same}")
         if key:
             self.run(
-                f"INSERT INTO {quote(table)} ({names}) OVERRIDING SYSTEM VALUE SELECT * FROM {into}"
+                f"INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT * FROM {into}"
                 f"{on_conflict(values, key)}; DROP TABLE {into}"
             )
+
+    def _copy(self, into: str, columns: dict[Column, list[Any]]) -> None:
+        try:
+            with self._connection.cursor().copy(f"COPY {into} ({name_list(columns)}) FROM STDIN") as copy:
+                for row in zip(*columns.values(), strict=True):
+                    copy.write_row(row)
+        except self._psycopg.Error as error:
+            if not (place := re.search(r"^COPY .*?, line (\d+)(?:, column (.*?): )?", error.diag.context or "", re.M)):
+                raise
+            column = f"column '{place[2]}': " if place[2] else ""
+            raise Unfit(column + self.describe(error), int(place[1]) - 1) from None
+
+    def _refuse_changes(self, column: Column, values: list[Any]) -> None:
+        """Asks the server what it makes of the values, as it rounds, cuts and guesses without a word."""
+        if given := in_doubt(column, values):
+            cast = "money::numeric" if column.type.startswith("money") else element_of(column).type
+            sql = f"SELECT v, to_json(v::{cast}) #>> '{{}}' FROM json_array_elements_text(?::json) AS v"
+            for text, stored in self.run(sql, (to_text(given),)):
+                if text != stored and meaning(column, text) != meaning(column, stored):
+                    raise not_kept(column, text, texts(values).index(text) if text in texts(values) else None)
 
     def widen(self, table: str, column: Column, values: list[Any]) -> Column:
         kind, name = kind_of(values), quote(column.name)
@@ -149,32 +209,19 @@ class Postgres:
         return column._replace(type=needed)
 
 
-def _prepare(column: Column, values: list[Any]) -> list[Any]:
-    kind = kind_of(values)
-    _check_numbers(column, values, kind)
-    if kind in ("empty", "integer"):
-        return values
-    if column.type in ("json", "jsonb"):
-        return [None if value is None else to_json(value).decode() for value in values]
-    values = texts(values)
-    if "\0" in "".join(filter(None, values)):
-        raise Unfit(
-            f"a value for column '{column.name}' holds a NUL character, which PostgreSQL cannot store. "
-            "Remove it with the `replace` filter in `output.columns`."
-        )
-    return values
+def _or_text(usual: Any) -> type:
+    """A loader that gives the server's own text for a time that Python has not, such as infinity or 24:00."""
+    from psycopg import DataError
+    from psycopg.adapt import Loader
 
+    class OrText(Loader):
+        def __init__(self, oid: int, context: Any = None) -> None:
+            self._load = usual(oid, context).load
 
-def _check_numbers(column: Column, values: list[Any], kind: str) -> None:
-    if fixed := re.fullmatch(r"numeric\(\d+,(\d+)\)", column.type):
-        refuse_losses(column, values, lambda number: _fits_scale(number, int(fixed[1])))
-    elif column.type in ("real", "double precision"):
-        refuse_losses(column, values, fits_float)
-    elif column.type in ("smallint", "integer", "bigint", "numeric") and kind == "text":
-        refuse_losses(column, values, lambda _: True)
+        def load(self, data: Any) -> Any:
+            try:
+                return self._load(data)
+            except DataError:
+                return bytes(data).decode()
 
-
-def _fits_scale(number: Decimal, scale: int) -> bool:
-    _, digits, exponent = number.as_tuple()
-    excess = -int(exponent) - scale
-    return excess <= 0 or not any(digits[-excess:])
+    return OrText

@@ -10,12 +10,15 @@ from typing import Any
 from rowferry.connectors.sql_dialect import (
     LOCK_WAIT_SECONDS,
     Column,
+    Key,
     Unfit,
     fits_float,
+    key_list,
     name_list,
     on_conflict,
     quote,
     refuse_losses,
+    updated,
 )
 from rowferry.connectors.write_grid import INT64, kind_of, texts
 from rowferry.core.errors import ReadError
@@ -26,6 +29,7 @@ _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 class Sqlite:
     errors: tuple[type[Exception], ...] = (sqlite3.Error, OSError, UnicodeError, Unfit)
+    broken_constraint: type[Exception] = sqlite3.IntegrityError
     max_name_bytes = 1000
     reserved_names: frozenset[str] = frozenset()
 
@@ -35,6 +39,8 @@ class Sqlite:
         self._connection: Any = None
 
     def describe(self, error: Exception) -> str:
+        if isinstance(error, sqlite3.IntegrityError):
+            return f"{error}. Correct the rows, or change the table's constraint."
         is_locked = "database is locked" in str(error)
         return f"{error}. Close the program that is writing to it, then resume." if is_locked else str(error)
 
@@ -68,14 +74,18 @@ class Sqlite:
     def column_types(self, table: str) -> dict[str, str]:
         return dict(self.run("SELECT name, type FROM pragma_table_info(?)", (table,)))
 
-    def is_unique(self, table: str, column: str) -> bool:
-        primary = self.run("SELECT name FROM pragma_table_info(?) WHERE pk", (table,))
-        indexed = self.run(
-            "SELECT max(part.name) FROM pragma_index_list(?) AS i, pragma_index_info(i.name) AS part "
-            'WHERE i."unique" AND NOT i.partial GROUP BY i.name HAVING count(*) = 1',
-            (table,),
-        )
-        return primary == [(column,)] or (column,) in indexed
+    def spelling(self, table: str) -> str:
+        return table
+
+    def is_unique(self, table: str, columns: set[str]) -> bool:
+        indexes: dict[str, set[str]] = {}
+        for index, name in self.run(
+            "SELECT '', name FROM pragma_table_info(?) WHERE pk UNION SELECT i.name, part.name "
+            'FROM pragma_index_list(?) AS i, pragma_index_info(i.name) AS part WHERE i."unique" AND NOT i.partial',
+            (table, table),
+        ):
+            indexes.setdefault(index, set()).add(name)
+        return columns in indexes.values()
 
     def type_for(self, kind: str) -> str:
         # A column of no type keeps each value as it is given, so it never needs widening. An INTEGER or REAL column
@@ -85,11 +95,24 @@ class Sqlite:
     def widen(self, table: str, column: Column, values: list[Any]) -> Column:
         return column
 
-    def insert(self, table: str, values: dict[Column, list[Any]], key: Column | None) -> None:
-        columns = [_prepare(column, items, column == key) for column, items in values.items()]
-        marks = ", ".join("?" * len(columns))
-        sql = f"INSERT INTO {quote(table)} ({name_list(values)}) VALUES ({marks}){on_conflict(values, key)}"
-        self._connection.executemany(sql, zip(*columns, strict=True))
+    def insert(self, table: str, values: dict[Column, list[Any]], key: Key, update_first: bool = False) -> None:
+        columns = [_prepare(column, items, column in key) for column, items in values.items()]
+        # The table's own ON CONFLICT would drop rows. Only then is it overruled, as that overrules its triggers' too.
+        own_rule = "SELECT 1 FROM sqlite_master WHERE name = ? COLLATE NOCASE AND sql LIKE '%ON%CONFLICT%'"
+        into = f"{'OR ABORT' if self.run(own_rule, (table,)) else ''} INTO {quote(table)} ({name_list(values)})"
+        update_first |= any(None in values[column] for column in key)  # ON CONFLICT matches no null.
+        marks = {column: f":v{place}" if update_first else "?" for place, column in enumerate(values)}
+        insert, rows = f"INSERT {into} VALUES ({', '.join(marks.values())})", zip(*columns, strict=True)
+        if not update_first:
+            self._connection.executemany(insert + on_conflict(values, key), rows)
+            return
+        changes = ", ".join(f"{quote(column.name)} = {marks[column]}" for column in updated(values, key) or key)
+        given = ", ".join(form.format(marks[column]) for column, form in key.items())
+        update = f"UPDATE OR ABORT {quote(table)} SET {changes} WHERE ({key_list(key)}) IS ({given})"
+        for row in rows:
+            named = {f"v{place}": value for place, value in enumerate(row)}
+            if not self._connection.execute(update, named).rowcount:
+                self._connection.execute(insert, named)
 
 
 def _prepare(column: Column, values: list[Any], is_key: bool) -> list[Any]:
@@ -101,7 +124,10 @@ def _prepare(column: Column, values: list[Any], is_key: bool) -> list[Any]:
     if "INT" not in declared and re.search("REAL|FLOA|DOUB", declared):
         refuse_losses(column, values, fits_float)
     elif declared not in ("", "BLOB", "ANY") and kind != "integer":
-        refuse_losses(column, values, lambda number: _is_int64(number) or fits_float(number))
+        # SQLite makes numbers under any name that it does not know, such as STRING, where 1.10 is not 1.1.
+        is_for_numbers = kind != "text" or re.search("INT|NUM|DEC|MONEY", declared)
+        fits = fits_float if is_for_numbers else lambda number: repr(float(number)) == str(number)
+        refuse_losses(column, values, lambda number: _is_int64(number) or fits(number))
     elif is_key and kind == "text":
         # 7 from JSON and "7" from CSV are the same key.
         values = [int(value) if _WHOLE_NUMBER.fullmatch(str(value)) else value for value in values]

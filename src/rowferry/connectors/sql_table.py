@@ -1,20 +1,22 @@
 """Loads rows into a table, and reads them from a query, in SQLite or PostgreSQL."""
 
 import hashlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import count, groupby
+from itertools import count, groupby, product
 from pathlib import Path
 from typing import Any
 
 from rowferry.connectors.plain_values import plain_column, row_maker, rows_per_page
-from rowferry.connectors.sql_dialect import Column, Database, Unfit, quote
+from rowferry.connectors.sql_dialect import Column, Database, Key, Unfit, key_list, quote
+from rowferry.connectors.sql_key import KeyPart
 from rowferry.connectors.sql_postgres import Postgres
 from rowferry.connectors.sql_sqlite import Sqlite
 from rowferry.connectors.write_grid import column_of, field_names, kind_of, texts
 from rowferry.core.errors import Halt, JobError, ReadError, StaleOwner
 from rowferry.core.reading import Page
-from rowferry.core.values import Record
+from rowferry.core.values import Record, to_text
 
 _BOOKKEEPING = {
     "_rowferry_loads": "table_name TEXT, load_id TEXT, position BIGINT NOT NULL, PRIMARY KEY (table_name, load_id)",
@@ -62,10 +64,13 @@ class Table:
     lacks their field; the user's own columns keep their types and defaults.
     """
 
-    def __init__(self, url: str, base: Path, name: str, key_column: str | None) -> None:
+    def __init__(self, url: str, base: Path, name: str, key_column: str | None, parts: Sequence[KeyPart] = ()) -> None:
+        """If `key_column` is `_key`, the table may go by the columns of the key's `parts` instead."""
         self._db = _database(url, base)
-        self._name = self._legal_name(name)
-        self._key = key_column
+        self._name = self._given_name = self._legal_name(name)
+        self._key_column, self._parts = key_column, parts
+        self._key: dict[str, list[str]] = {}
+        """The fields that identify a row, each with the SQL functions under which it is compared."""
         self._is_open = False
 
     def position(self, load_id: str) -> int:
@@ -84,11 +89,11 @@ class Table:
             if after is not None and stored != after:
                 raise StaleOwner(f"another process has loaded rows of this run into {self._name}")
             if rows:
-                self._write(rows if self._key is None else _last_of_each_key(rows, self._key))
+                self._write(rows)
             self._db.run(
                 "INSERT INTO _rowferry_loads VALUES (?, ?, ?) "
                 "ON CONFLICT (table_name, load_id) DO UPDATE SET position = excluded.position",
-                (self._name, load_id, position),
+                (self._given_name, load_id, position),
             )
 
     def close(self) -> None:
@@ -123,36 +128,89 @@ class Table:
 
     def _position(self, load_id: str) -> int:
         sql = "SELECT position FROM _rowferry_loads WHERE table_name = ? AND load_id = ?"
-        return next((int(position) for (position,) in self._db.run(sql, (self._name, load_id))), 0)
+        return next((int(position) for (position,) in self._db.run(sql, (self._given_name, load_id))), 0)
 
     def _write(self, rows: list[Record]) -> None:
-        columns = self._columns_for(rows)
+        if not (types := self._db.column_types(self._name)):
+            self._name = self._db.spelling(self._name)
+            types = self._db.column_types(self._name)
+        if self._key_column:
+            self._key = self._key or self._choose_key(self._key_column, types)
+            rows = _last_of_each_key(rows, self._key_column, list(self._key))
+            if self._key_column not in (*self._key, *types):
+                for row in rows:
+                    del row["_key"]
+        columns = self._columns_for(rows, types)
         if not columns:
             raise Unfit("the rows have no fields. Check `input.records` and `output.columns`.")
         values = {field: column_of(rows, field) for field in columns}
         for field, column in columns.items():
             if column.is_ours:
                 columns[field] = self._db.widen(self._name, column, values[field])
-        key = None if self._key is None else columns[self._key]
-        if key and not self._db.is_unique(self._name, key.name):
+        key = {columns[field]: _compared(columns[field], folds) for field, folds in self._key.items()}
+        if key:
             self._make_unique(key)
         for run, absent in _runs(rows, {field for field, column in columns.items() if not column.is_ours}):
             if present := {column: values[field][run] for field, column in columns.items() if field not in absent}:
-                self._db.insert(self._name, present, key)
+                self._insert(rows[run], present, key, len(present) < len(types))
             else:
                 for _ in rows[run]:
                     self._db.run(f"INSERT INTO {quote(self._name)} DEFAULT VALUES")
 
-    def _make_unique(self, key: Column) -> None:
-        table, column = quote(self._name), quote(key.name)
-        if repeated := self._db.run(f"SELECT {column} FROM {table} GROUP BY 1 HAVING count({column}) > 1 LIMIT 1"):
-            raise Unfit(f"its key column '{key.name}' holds {repeated[0][0]!r} twice. Remove the duplicates.")
-        index = f"_rowferry_key_{_digest(table + column)}"
-        self._db.run(f"CREATE UNIQUE INDEX {index} ON {table} ({column})")
+    def _insert(self, rows: list[Record], values: dict[Column, list[Any]], key: Key, is_partial: bool) -> None:
+        try:
+            if not (key and is_partial):
+                return self._db.insert(self._name, values, key)
+            self._db.run("SAVEPOINT upsert")
+            try:
+                self._db.insert(self._name, values, key)
+            except self._db.broken_constraint:
+                # An upsert checks the row as if it were new, though the one that is there may have what it lacks.
+                self._db.run("ROLLBACK TO upsert")
+                self._db.insert(self._name, values, key, update_first=True)
+            self._db.run("RELEASE upsert")
+        except Unfit as error:
+            raise error if error.at is None else Unfit(f"{error} The row: {to_text(rows[error.at])[:200]}") from None
 
-    def _columns_for(self, rows: list[Record]) -> dict[str, Column]:
+    def _choose_key(self, field: str, types: dict[str, str]) -> dict[str, list[str]]:
+        if field != "_key":
+            return {field: []}
+        unkeyed = f"SELECT 1 FROM {quote(self._name)} {'WHERE _key IS NULL' if field in types else ''} LIMIT 1"
+        can_use_key = not (types and self._db.run(unkeyed))
+        # SQLite folds only ASCII, so a table that we make goes by the key as the job worked it out.
+        if can_use_key and (field in types or (not types and any(part.folds for part in self._parts))):
+            return {field: []}
+        names, sure = {name.lower(): name for name in types} | {name: name for name in types}, []
+        for fields in product(*(part.fields for part in self._parts)) if self._parts else ():
+            key = {name: part.folds for name, part in zip(fields, self._parts, strict=True)}
+            if self._db.is_unique(self._name, {names.get(name) or names.get(name.lower(), name) for name in key}):
+                return key
+            if all(part.fields[name] for name, part in zip(fields, self._parts, strict=True)):
+                sure.append(key)
+        if not (sure or can_use_key):
+            raise Unfit(
+                "it has rows, and no column of the output holds `input.key`, so they cannot be matched. "
+                'Give the table\'s key column the value "{{ key }}" in `output.columns`, or write to a new table.'
+            )
+        return sure[0] if sure else {field: []}
+
+    def _make_unique(self, key: Key) -> None:
+        if set(key.values()) == {"{}"} and self._db.is_unique(self._name, {column.name for column in key}):
+            return
+        table, columns = quote(self._name), key_list(key)
+        index = f"_rowferry_key_{_digest(table + columns)}"
+        self._db.run("SAVEPOINT unique_key")
+        try:
+            self._db.run(f"CREATE UNIQUE INDEX IF NOT EXISTS {index} ON {table} ({columns})")
+        except self._db.broken_constraint:
+            self._db.run("ROLLBACK TO unique_key")
+            whole = f"({columns}) = ({columns})"  # Nulls may repeat.
+            sql = f"SELECT {columns} FROM {table} WHERE {whole} GROUP BY {columns} HAVING count(*) > 1 LIMIT 1"
+            names, held = ", ".join(column.name for column in key), ", ".join(map(repr, self._db.run(sql)[0]))
+            raise Unfit(f"its key '{names}' holds {held} twice. Remove the duplicates.") from None
+
+    def _columns_for(self, rows: list[Record], types: dict[str, str]) -> dict[str, Column]:
         """The column of each field, after creating what is missing."""
-        types = self._db.column_types(self._name)
         if not types:
             self._db.run("DELETE FROM _rowferry_columns WHERE table_name = ?", (self._name,))
         noted = self._db.run("SELECT column_name, field FROM _rowferry_columns WHERE table_name = ?", (self._name,))
@@ -204,11 +262,28 @@ def _runs(rows: list[Record], theirs: set[str]) -> Iterator[tuple[slice, set[str
         start = stop
 
 
-def _last_of_each_key(rows: list[Record], key: str) -> list[Record]:
-    keys = column_of(rows, key)
-    if None in keys:
-        raise Unfit(f"a row has no value for the key column '{key}'. Check `input.key`.")
-    return list(dict(zip(texts(keys), rows, strict=True)).values())
+def _compared(column: Column, folds: list[str]) -> str:
+    folds = folds if re.search("text|char|clob|^$", column.type.lower()) else []
+    return "".join(f"{fold}(" for fold in folds) + "{}" + ")" * len(folds)
+
+
+def _last_of_each_key(rows: list[Record], key: str, fields: list[str]) -> list[Record]:
+    parts = [texts(column_of(rows, field)) for field in fields]
+    for field, part in zip(fields, parts, strict=True):
+        # One part of several may be null, but must be there.
+        if None in part and (keyless := [r for r in rows if field not in r or all(r.get(f) is None for f in fields)]):
+            row = to_text(keyless[0])[:200]
+            raise Unfit(f"a row has no value for the key column '{field}'. Check `input.key`. The row: {row}")
+    if fields == [key]:
+        return list(dict(zip(parts[0], rows, strict=True)).values())
+    keys, first = column_of(rows, key), dict[Any, Any]()
+    for held, given in zip(zip(*parts, strict=True), keys, strict=True):
+        if first.setdefault(held, given) != given:
+            raise Unfit(
+                f"the keys {first[held]!r} and {given!r} would be one row, with the same {', '.join(fields)}. "
+                "Convert `input.key` and `output.columns` alike."
+            )
+    return list(dict(zip(keys, rows, strict=True)).values())
 
 
 def _digest(text: str) -> str:

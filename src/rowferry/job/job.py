@@ -87,7 +87,7 @@ class Job:
         return retry.Policy(given.max_attempts, statuses, *backoffs, given.jitter_ratio, given.respect_retry_after)
 
     def key_column(self, stream: StreamPlan) -> str | None:
-        """The column by which a table is upserted: the key's own, if the output has it, else one that we add."""
+        """The field that carries a row's key to a table: the key's own, if the output copies it, else `_key`."""
         output, key = self.spec.output, stream.leaf.spec.key
         if not (output and output.database and key):
             return None

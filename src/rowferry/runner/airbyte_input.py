@@ -11,7 +11,7 @@ from rowferry.core.reading import Page, Partition
 from rowferry.core.rows import Block
 from rowferry.job.inputs import StreamPlan
 from rowferry.job.job import Job
-from rowferry.runner.outputs import is_file, target_of
+from rowferry.runner.outputs import check_table, is_file, target_of
 from rowferry.store.home import Home
 
 
@@ -33,8 +33,10 @@ class _Naming:
 def connector_stream(job: Job, plan: StreamPlan, screen: Screen, incremental: set[str]) -> Stream:
     """The names of the incremental streams are put in `incremental` as they are found."""
     appended: dict[Path, bool] = {}
+    tables: dict[str, str] = {}
 
     def check(stream: str, is_incremental: bool) -> None:
+        check_table(job, stream, tables)
         if is_incremental:
             incremental.add(stream)
         if is_file(job) and not job.steps:

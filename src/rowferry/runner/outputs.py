@@ -16,6 +16,7 @@ from rowferry.core.protocols import Loader
 from rowferry.core.rows import SKIPPED, Block, Entry, Result, Verdict
 from rowferry.core.values import from_json, from_json_lines
 from rowferry.engine.load import entry_for
+from rowferry.job.inputs import StreamPlan
 from rowferry.job.job import Job
 from rowferry.runner.inputs import Inputs
 from rowferry.store.disk import sync_file, sync_folder
@@ -42,6 +43,9 @@ def is_file(job: Job) -> bool:
 
 def check_output(inputs: Inputs) -> None:
     job = inputs.job
+    tables: dict[str, str] = {}
+    for stream in job.streams:
+        check_table(job, stream.name, tables)
     if not is_file(job):
         return
     from rowferry.connectors.write import check_target
@@ -59,6 +63,22 @@ def check_output(inputs: Inputs) -> None:
             raise job.document.error(
                 ("output", "file"), f"{target.name} is also read by this job. Write to another file."
             )
+
+
+def check_table(job: Job, stream: str, tables: dict[str, str]) -> None:
+    """A key tells rows apart within one stream only. `tables` has the first stream of each table so far."""
+    if not job.output_database or (other := tables.setdefault(job.output_target(stream).lower(), stream)) == stream:
+        return
+    leaves = [_plan_of(job, name).leaf for name in (other, stream)]
+    if any(leaf.key for leaf in leaves) and not all(
+        leaf.key and "stream" in leaf.row_compilers[0].names for leaf in leaves
+    ):
+        raise job.document.error(
+            ("output",),
+            f"the streams '{other}' and '{stream}' would share the table '{job.output_target(other)}', and replace "
+            "each other's rows. Put {{ stream }} in `table`, for names that differ in more than case, "
+            'or `stream` in every key, as in key: "[stream, row.id]".',
+        )
 
 
 def check_corrections(job: Job) -> None:
@@ -80,11 +100,18 @@ def target_of(job: Job, stream: str) -> Path:
     return (job.folder / os.path.expanduser(job.output_target(stream))).resolve()
 
 
+def _plan_of(job: Job, stream: str) -> StreamPlan:
+    return next((plan for plan in job.streams if plan.name == stream), job.streams[0])
+
+
 def open_table(job: Job, stream: str) -> "Table":
+    from rowferry.connectors.sql_key import key_parts
     from rowferry.connectors.sql_table import Table
 
-    plan = next((plan for plan in job.streams if plan.name == stream), job.streams[0])
-    return Table(job.output_database, job.folder, job.output_target(stream), job.key_column(plan))
+    plan, output = _plan_of(job, stream), job.spec.output
+    assert output is not None
+    parts = key_parts(str(plan.leaf.spec.key), output.columns or {}, output.keep_input or not output.columns)
+    return Table(job.output_database, job.folder, job.output_target(stream), job.key_column(plan), parts)
 
 
 class TableLoader:
@@ -224,7 +251,7 @@ def publish_results(
 
 
 def _load_changes(job: Job, memory: Memory, stream: str) -> None:
-    load_id, adds_key = f"{memory.identity}/{stream}", job.key_column(job.streams[0]) == "_key"
+    load_id, adds_key = f"{memory.identity}/{stream}", job.key_column(_plan_of(job, stream)) == "_key"
     with closing(open_table(job, stream)) as table:
         version = table.position(load_id)
         while changed := memory.outputs.changed_since(version, stream):
