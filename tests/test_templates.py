@@ -82,6 +82,28 @@ def value(expression, x=None):
         ("X.a.b.c | default('none')", {}, '"none"'),
         ("{'value': X, 'b': omit}", "v", '{"value":"v"}'),
         ("X or null", "", "null"),
+        ("'%.2f' | format(X | number)", "12345678901234567.89", '"12345678901234567.89"'),
+        ("'%.2f' % (X | number)", "2.675", '"2.68"'),
+        ("'%(a).1f%% %(b)s' | format(a=X, b='x')", "0.25", '"0.3% x"'),
+        ("'%.*f' % (2, X | number)", "1.005", '"1.01"'),
+        ("'%.1f|%05d' % (X | int, 7.0)", "12345678901234567891", '"12345678901234567891.0|00007"'),
+        ("'%.2e %.3g' % (X, X)", "2.675", '"2.68e+00 2.68"'),
+        ("'{:.1f} {a:x}'.format(X | int, a=255)", "12345678901234567891", '"12345678901234567891.0 ff"'),
+        ("'{a:,.0f}'.format_map(X)", {"a": 12345678901234567891}, '"12,345,678,901,234,567,891"'),
+        ("X | filesizeformat", "1150", '"1.2 kB"'),
+        ("X | split | map('number') | sum", f"{10**30},0.1", f"{10**30}.1"),
+        ("[X | abs, -(X | number)]", f"-{10**30}.1", f"[{10**30}.1,{10**30}.1]"),
+        ("[X | number // 2, X | number % 2]", "-7", "[-4,1]"),
+        ("[X | number // 2, X | number % 2]", "-7.0", "[-4,1]"),
+        ("[X | number // -2, X | number % -2]", "7.5", "[-4,-0.5]"),
+        ("[X | number // 2, X | number % 2]", "-8.0", "[-4,0]"),
+        ("X | number", "12,34,567.5", "1234567.5"),
+        ("X | date", "2024-03-10 14:00:00.123456789 +0100", '"2024-03-10T14:00:00.123456789+01:00"'),
+        ("X | date", "Sun, 10 Mar 2024 14:00:00 PST", '"2024-03-10T14:00:00-08:00"'),
+        ("X | date('%Y%m%d') | epoch", 20240310, "1710028800"),
+        ("X | epoch", "1710028800.9999999", "1710028800"),
+        ("(X | int // 1000) | strftime('%Y-%m-%d')", "1710028800000", '"2024-03-10"'),
+        ("X | strftime('%s %%s')", "2024-03-10T01:00:00+01:00", '"1710028800 %s"'),
     ],
 )
 def test_expressions(expression, cell, expected):
@@ -110,6 +132,18 @@ def test_expressions(expression, cell, expected):
         ("X | date", "45361", "count of days"),
         ("X | date('%d/%m/%Y')", "31/02/2026", "%d/%m/%Y"),
         ("X | from_json", "{a}", "not JSON"),
+        ("'%d' | format(X | number)", "2.9", "not a whole number"),
+        ("'%.17g' | format(X)", "0.1", "15 digits"),
+        ("'%f %f' | format(X)", "1", "more fields"),
+        ("X | number", "10.20.300", "not a number"),
+        ("X | number", "123,45,678", "not a number"),
+        ("X | abs", "a", "'a' is not a number"),
+        ("X | sum", ["1"], "convert the value first"),
+        *(("X | strftime('%Y')", cell, "Give its format") for cell in ("20240310", 20240310, "45361", 45361)),
+        *(("X | epoch", cell, "Give its format") for cell in ("20240310", 20240310, "2024", "240310")),
+        *(("X | epoch", cell, "milliseconds") for cell in ("1710000000000", 1710000000000)),
+        ("X | date", "Sun, 10 Mar 2024 14:00:00 CET", "Give its format"),
+        ("X | epoch", "2024-03-10+01:00", "Give its format"),
         ("X.a", {}, "there is no 'a'"),
         ("X.__class__", "a", "there is no '__class__'"),
         ("X.pop('a')", {"a": 1}, "`pop` cannot be used"),
@@ -119,6 +153,24 @@ def test_expressions(expression, cell, expected):
 def test_what_is_not_certain_is_the_rows_error(expression, cell, why):
     with pytest.raises(RowError, match=f"request.json: .*({why})"):
         value(expression, cell)
+
+
+@pytest.mark.parametrize("pattern", ["%f", "%8.2f", "%-8.1f|", "%+08.2f", "% .0f", "%0.3f", "%10.2E", "%g", "%5s %%"])
+@pytest.mark.parametrize("cell", ["0", "-3", "1234.5678", "-0.001"])
+def test_a_format_is_laid_out_as_in_python(pattern, cell):
+    assert loads(value(f"'{pattern}' | format(X | number)", cell)) == pattern % Decimal(cell)
+
+
+def test_time_counted_from_now_is_never_taken_for_a_date(work, api):
+    body = [f"{{{{ (now + {seconds}) | strftime('%Y') }}}}" for seconds in (0, 2024, 43200)]
+    job = {"input": {"key": "row.id"}, "request": {"url": api.url, "json": body}}
+    assert rowferry.run(job, rows=[{"id": 1}], folder=work.path).ok
+
+
+def test_a_literal_from_is_no_mistake_where_there_is_no_row():
+    source = {"http": {"url": HOST, "json": {"value": {"from": "2024"}}}}
+    request = Job.from_data({"input": source}, "job", Path()).streams[0].leaf.request
+    assert request.build({}).body == b'{"from":"2024"}'
 
 
 def test_columns_and_literals_at_any_depth():

@@ -4,7 +4,8 @@ import re
 from datetime import UTC, datetime, timedelta
 
 _ISO = re.compile(r"\d{4}-\d\d-\d\d(?:([T ])\d\d:\d\d(:\d\d)?(?:\.(\d+))?(Z|[+-]\d\d(?::?\d\d)?)?)?")
-_HTTP_DATE = re.compile(r"\w{3}, \d\d? \w{3} \d{4} \d\d:\d\d:\d\d ")
+_HTTP_DATE = re.compile(r"\w{3}, \d\d? \w{3} \d{4} \d\d:\d\d:\d\d (GMT|UTC?|Z|[ECMP][SD]T|[+-]\d{4})( \(.*\))?\s*$")
+"""With the zones of RFC 2822 only: Python takes any other, such as CET, for UTC."""
 
 
 def parse_time(text: str) -> datetime | None:

@@ -1,10 +1,9 @@
 """The template filters that convert values. Each is exact, and refuses what it cannot be sure of."""
 
 import hashlib
-import math
 import re
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
@@ -13,7 +12,7 @@ import msgspec
 from rowferry.core import values
 from rowferry.core.errors import RowError
 from rowferry.core.json_limits import TOO_DEEP, is_too_deep
-from rowferry.core.times import from_epoch, parse_time
+from rowferry.core.times import EPOCH, parse_time
 from rowferry.core.values import to_text
 from rowferry.job.secrets import QUOTED_CHARACTERS
 
@@ -24,7 +23,7 @@ _PLAIN = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?")
 _NUMBER = {
     mark: re.compile(
         rf"[+-]?(?:[0-9]*|[1-9][0-9]{{0,2}}(?P<group>[{other} '\u2019\u00a0\u202f])"
-        rf"(?:[0-9]{{2,3}}(?P=group))*[0-9]{{3}})"
+        r"(?:(?:[0-9]{3}(?P=group))*|(?<=,)(?<![0-9]{3},)(?:[0-9]{2},)+)[0-9]{3})"  # or India's 1,23,456
         rf"(?:[{mark}][0-9]+)?(?<=[0-9])(?P<exponent>[eE][+-]?[0-9]{{1,3}})?"
     )
     for mark, other in ((".", ","), (",", "."))
@@ -33,6 +32,9 @@ _BOOLS = dict.fromkeys(("true", "yes", "y", "t", "on", "1"), True) | dict.fromke
     ("false", "no", "n", "f", "off", "0"), False
 )
 _SPELLED_DATES = "%Y/%m/%d;%Y.%m.%d;%Y-%m-%d;%d.%m.%Y;%d %B %Y;%d %b %Y;%d-%b-%Y;%B %d, %Y;%b %d, %Y"
+_ISO_TIME = re.compile(r"[\d-]{10}[Tt ]\d\d(?::?\d\d(?::?\d\d(?:[.,]\d+)?)?)?(?:(?P<gap> )?(?:Z|[+-][\d:]+))?")
+_DAY_COUNT = re.compile(r"[1-6][0-9]{4}(\.[0-9]+)?")
+_OTHER_DATE = re.compile(rf"{_DAY_COUNT.pattern}|(19|20)\d\d((0[1-9]|1[0-2])([0-2]\d|3[01])?)?")
 
 
 def _refuse(value: Any, what: str, advice: str = "Correct the value.") -> RowError:
@@ -59,7 +61,7 @@ def number(value: Any, decimal: str | None = None) -> int | Decimal:
     if decimal != "," and (plain := _PLAIN.fullmatch(value)):
         return values.exact_number(value) if plain[1] else int(value)
     if decimal not in (None, ".", ","):
-        raise RowError("the decimal mark must be '.' or ','.")
+        raise RowError("the decimal mark must be '.' or ','. For a fallback, write `(row.COLUMN or 0) | int`.")
     text = value.strip().replace("\u2212", "-")
     readings = {_read_number(text, mark) for mark in decimal or ".,"} - {None}
     if len(readings) > 1 and "," in text:
@@ -120,11 +122,18 @@ def date(value: Any, format: str | None = None) -> str:
     """The date, with its time if it has one, in ISO 8601. `format` says how the value is written."""
     text = to_text(value).strip()
     if format is not None and (moment := _try_format(text, format)):
+        if "%Z" in format and not moment.tzinfo and not re.search(r"(UTC|GMT)(?![+-])", text, re.I):
+            raise _refuse(value, "in a certain zone", "Replace the zone's name with its offset, and read that with %z.")
         has_time = re.search("%[HIMSXcf]", format)
         return moment.isoformat() if has_time else moment.date().isoformat()
     if moment := parse_time(text):  # a spreadsheet's date cell arrives as ISO, whatever it looked like
-        return text.replace(" ", "T", 1) if text[4] == "-" else moment.isoformat()
-    if re.fullmatch(r"[1-6][0-9]{4}(\.[0-9]+)?", text):
+        if len(text) <= 10 or text[4] != "-":
+            return text if text[4] == "-" else moment.isoformat()
+        if found := _ISO_TIME.fullmatch(text):  # Python also reads the zone of 2024-03-10+01:00 as a time
+            if found["gap"]:
+                text = text[: found.start("gap")] + moment.isoformat(timespec="seconds")[19:]
+            return text.replace(" ", "T", 1)
+    if _DAY_COUNT.fullmatch(text):
         raise _refuse(value, "a date", "If it is a spreadsheet's count of days, format that column as dates.")
     if format is not None:
         raise _refuse(value, f"a date written as {format}")
@@ -134,9 +143,21 @@ def date(value: Any, format: str | None = None) -> str:
     raise _refuse(value, "a date that reads only one way", "Give its format: date('%d/%m/%Y') or date('%m/%d/%Y').")
 
 
+def _seconds(value: Any) -> int | Decimal:
+    """A number as epoch seconds, unless it may well be a date of another kind."""
+    seconds = number(value)
+    if not -(10**11) < seconds < 10**11:
+        advice = "For milliseconds, write `(row.COLUMN | int // 1000)`; for a date, give its format with date(FORMAT)."
+        raise _refuse(value, "a time in epoch seconds", advice)
+    if 0 < seconds < 10**8 and (isinstance(value, str) or _OTHER_DATE.fullmatch(str(value))):
+        advice = "Give its format, as in date('%Y%m%d'), or format a spreadsheet's count of days as dates."
+        raise _refuse(value, "one certain time", f"{advice} Text that holds epoch seconds needs `| int` first.")
+    return seconds
+
+
 def _instant(value: Any) -> datetime:
     if not isinstance(value, str) or _PLAIN.fullmatch(value):
-        return from_epoch(float(number(value)))
+        return EPOCH + timedelta(microseconds=int(EXACT.multiply(_seconds(value), 10**6).to_integral(ROUND_FLOOR)))
     moment = parse_time(date(value))
     assert moment is not None
     return moment
@@ -144,12 +165,23 @@ def _instant(value: Any) -> datetime:
 
 def epoch(value: Any) -> int:
     if isinstance(value, int) and not isinstance(value, bool):
-        return value
-    return math.floor(_instant(value).timestamp())
+        return int(_seconds(value))
+    return (_instant(value) - EPOCH) // timedelta(seconds=1)
 
 
 def strftime(value: Any, format: str) -> str:
+    if "%s" in format:  # the system would count from the machine's own zone
+        format = "%%".join(part.replace("%s", str(epoch(value))) for part in format.split("%%"))
     return _instant(value).strftime(format)
+
+
+def _size(value: Any, binary: bool = False) -> str:
+    count, base = number(value), 1024 if binary else 1000
+    if count < base:
+        return "1 Byte" if count == 1 else f"{int(count)} Bytes"
+    power = next((power for power in range(1, 8) if count < base ** (power + 1)), 8)
+    unit = "KMGTPEZY"[power - 1] + "iB" if binary else "kMGTPEZY"[power - 1] + "B"
+    return f"{rounded(EXACT.divide(count, base**power), 1)} {unit}"
 
 
 def split(value: Any, separator: str = ",") -> list[str]:
@@ -175,6 +207,8 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "number": number,
     "float": number,
     "round": rounded,
+    "abs": lambda value: abs(exact) if isinstance(exact := number(value), int) else EXACT.abs(exact),
+    "filesizeformat": _size,
     "bool": to_bool,
     "date": date,
     "epoch": epoch,

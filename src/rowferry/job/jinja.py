@@ -1,5 +1,6 @@
 """Compiles Jinja to functions. It is imported only for a job that computes something."""
 
+import inspect
 from typing import Any
 
 from jinja2 import TemplateSyntaxError, meta, nodes
@@ -8,7 +9,7 @@ from jinja2.visitor import NodeTransformer
 
 from rowferry.core.errors import nearest
 from rowferry.core.values import OMIT
-from rowferry.job import growth
+from rowferry.job import conversions, growth
 from rowferry.job.expression import BadExpression, Evaluate, Expression, Scope
 from rowferry.job.sandbox import ENV
 
@@ -74,6 +75,11 @@ class _Rewriter(NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
+        if node.name in conversions.FILTERS:
+            _, *known = inspect.signature(conversions.FILTERS[node.name]).parameters
+            if unknown := [str(option.key) for option in node.kwargs if str(option.key) not in known]:
+                advice = "For an empty cell, write `(row.COLUMN or 0) | int`." if "default" in unknown else "Remove it."
+                raise BadExpression(f"`{node.name}` has no option '{unknown[0]}'.{nearest(unknown[0], known)} {advice}")
         return self._visit_named(node, "filter", ENV.filters)
 
     def visit_Test(self, node: nodes.Test) -> nodes.Node:

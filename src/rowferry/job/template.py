@@ -32,6 +32,9 @@ def _as_row_error(label: str, error: Exception) -> RowError:
         return RowError(f"{label}: the calculation is impossible or too large. Check its numbers.")
     if isinstance(error, MemoryError):
         return RowError(f"{label}: it ran out of memory. Build a smaller value.")
+    if isinstance(error, TypeError | AttributeError):
+        advice = "Check the filter's arguments, or convert the value first, as with `| number` or `| string`."
+        return RowError(f"{label}: a value is of the wrong kind ({error}). {advice}")
     return RowError(f"{label}: {error}")
 
 
@@ -41,6 +44,11 @@ def _column_of(node: Any) -> str | None:
         if isinstance(column, str | int) and not isinstance(column, bool) and not is_template(str(column)):
             return str(column)
     return None
+
+
+def _column_in(node: Any) -> str | None:
+    items = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return _column_of(node) or next(filter(None, map(_column_in, items)), None)
 
 
 def is_mapping(node: Any) -> bool:
@@ -114,6 +122,13 @@ class Compiler:
         if re.search(r"\{\{\s*row\b", to_json(value).decode()):
             example = "\"{{ {'value': row.id} }}\""
             raise self.document.error(place, f"`value` is never a template. For a field named value, write {example}.")
+        if "row" in self.scope.names and (column := _column_in(value)):
+            raise self.document.error(
+                place,
+                f"`value` is a literal, so {{from: {column}}} would not be read as a column. "
+                f"For a field named value, write \"{{{{ {{'value': row[{column!r}]}} }}}}\"; "
+                f"for a field named from, \"{{{{ {{'from': {column!r}}} }}}}\".",
+            )
         return value
 
     def _leaf(self, expression: Expression, place: Place) -> Expression:
