@@ -10,6 +10,11 @@ import pytest
 from harness import DROP, HANG, Api
 from sending import counts, expect, kill, last_results, prepare, script, start
 
+from rowferry import JobError
+from rowferry.cluster.credentials import load_job
+from rowferry.job.fingerprint import job_fingerprint
+from rowferry.job.job import Job
+from rowferry.job.offline import Rehearsal
 from rowferry.job.secrets import Secrets
 
 CORE = "Zq7xKw93hT"  # no encoding of text changes it
@@ -33,8 +38,9 @@ def everything(work, *finished) -> str:
         {"auth": {"bearer": SECRET}},
         {"auth": {"basic": {"username": "ann", "password": "{{ env.KEY }}"}}},
         {"json": {"id": {"from": "id"}, "k": "{{ env.KEY }}"}},
+        {"json": {"id": {"from": "id"}, "login": [{"api_key": SECRET}]}},
     ],
-    ids=["env in query", "literal in query", "header", "cookie", "bearer", "basic", "body"],
+    ids=["env in query", "literal in query", "header", "cookie", "bearer", "basic", "body", "literal in body"],
 )
 def test_an_echoed_credential_is_in_no_output_or_file(work, api, options):
     def echo(request):
@@ -154,3 +160,44 @@ def test_an_error_in_the_job_does_not_quote_a_credential(work, api, length):
     prepare(work, api.url, 1, {"auth": {"bearer": "{{ (env.CREDS | from_json).token }}"}})
     refused = work.run("validate", "job.yaml", env={"CREDS": '{"token": "' + ("s3cret" * 50)[:length]})
     assert (refused.code, "[env.CREDS]" in refused.err, "s3cret" in refused.err) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("parts", "batch"),
+    [
+        ({"form": {"client_secret": CORE}}, {}),
+        ({"json": {"auth": {"accessToken": {"value": CORE}}}}, {}),
+        ({"ndjson": [{"api_key": CORE}]}, {}),
+        ({"query": {"login": {"password": CORE}}}, {}),
+        ({"body": f"id={{{{ row.id }}}}&api_key={CORE}"}, {}),
+        ({"body": f"<a><password>{CORE}</password></a>"}, {}),
+        ({"json": "{{ items }}"}, {"batch": {"item": {"id": {"from": "id"}, "token": CORE}}}),
+    ],
+)
+def test_a_literal_in_a_body_is_masked_and_kept_off_a_cluster(work, api, parts, batch):
+    work.write("a.csv", "id\n1\n")
+    work.job({"input": {"file": "a.csv"}, "request": {"url": api.url, **parts}, **batch})
+    shown = work.run("run", "job.yaml", "--dry-run")
+    refused = work.run("run", "job.yaml", "--cluster", env={"ROWFERRY_DATABASE_URL": ""})
+    assert (shown.code, refused.code) == (0, 2) and "would be stored" in refused.err
+    assert CORE not in everything(work, shown, refused)
+
+
+def test_a_literal_in_a_body_stays_in_the_digests_that_are_stored(tmp_path):
+    body = {"api_key": CORE, "k": "{{ env.KEY }}", "id": {"from": "id"}}
+    job = Job.from_data({"request": {"url": "https://h.test/", "json": body}}, "job", tmp_path, ENV)
+    described = f'POST https://h.test/\n{{"api_key":"{CORE}","k":"[env.KEY]","id":1}}'
+    assert Rehearsal(job).describe({"row": {"id": 1}}) == described.encode()
+    assert job_fingerprint(job) == "948d56ff4ff7baa9544e814009a35d64d6cd1c7f3c6fdf5e632deec3b467cbac"
+    stored = job.secrets.conceal(CORE + SECRET)
+    assert CORE not in stored and job.secrets.reveal(stored) == CORE + SECRET
+
+
+def test_a_run_that_is_on_a_cluster_already_may_end_with_its_literal(work, api):
+    prepare(work, api.url, 2, {"json": {"id": {"from": "id"}, "api_key": CORE}})
+    assert work.run("run", "job.yaml", "--limit", "1").code == 0
+    with pytest.raises(JobError, match=r"request\.json\.api_key: this credential would be stored"):
+        load_job(work.path / "job.yaml")
+    [record] = work.path.rglob("run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"lanes": 1}))
+    assert load_job(work.path / "job.yaml").steps

@@ -61,7 +61,7 @@ class Config:
 
     def digest(self) -> str:
         plain = sorted((dotted(place), value) for place, value in leaves(self._given) if place not in self._hidden)
-        return hashlib.sha256(self._secrets.mask(to_sorted_json(plain).decode()).encode()).hexdigest()
+        return hashlib.sha256(self._secrets.mask_for_digest(to_sorted_json(plain).decode()).encode()).hexdigest()
 
     def mask(self, text: str) -> str:
         return self._short.mask(self._secrets.mask(text))

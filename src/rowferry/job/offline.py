@@ -108,11 +108,11 @@ class Rehearsal:
         return build
 
     def _without_secrets(self, content: bytes) -> bytes:
-        return self._job.secrets.mask(content.decode()).encode() if self._job.secrets else content
+        return self._job.secrets.mask_for_digest(content.decode()).encode() if self._job.secrets else content
 
     def _hider(self, source: Any) -> Callable[[bytes], bytes]:
         """Masking every row is slow, so it is done only where the job puts a credential."""
         text = repr(source)
-        if "env" in text or self._job.secrets.mask(text) != text:
+        if "env" in text or self._job.secrets.mask_for_digest(text) != text:
             return self._without_secrets
         return lambda content: content

@@ -21,6 +21,7 @@ MAX_URL = 65_000
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _NOT_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_JSON_AS_TEXT = re.compile(r'\s*(\{\s*".*\}|\[\s*["{].*\])\s*', re.DOTALL)
 _CONTENT_TYPES = {
     "json": "application/json",
     "form": "application/x-www-form-urlencoded",
@@ -83,6 +84,10 @@ class RequestPlan:
         self.credentials_use: set[str] = set()
         """The names from which its credential headers are made."""
         self._body = self._compile_body()
+        for key in request.given("query", *_CONTENT_TYPES):
+            secrets.add_literals(getattr(request, key), (*place, key))
+        if "items" in compiler.names:
+            secrets.add_literals(compiler.document.data["batch"].get("item"), ("batch", "item"))
         self._compile_headers()
         self.grant = self._compile_auth(make((), False))
         self.uses = compiler.names
@@ -139,6 +144,9 @@ class RequestPlan:
             return None
         kind = kinds[0]
         place = (*self.place, kind)
+        if isinstance(self.spec.json, str) and _JSON_AS_TEXT.fullmatch(self.spec.json):
+            advice = 'Write it as a structure, with no quotes around it: json: {id: "{{ row.id }}"}.'
+            raise self.compiler.document.error(place, f"this is text, and would be sent as one JSON string. {advice}")
         evaluate, label = self.compiler.value(getattr(self.spec, kind), place).evaluate, dotted(place)
         self._headers["content-type"] = _CONTENT_TYPES[kind]
         encoders: dict[str, Callable[[Any], bytes]] = {

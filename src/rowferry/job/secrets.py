@@ -4,9 +4,12 @@ import base64
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, quote_plus, unquote
+
+from rowferry.job.document import Place, dotted
 
 SECRET_LENGTH = 8
 """An `env` value this long is treated as a credential."""
@@ -18,6 +21,8 @@ _CREDENTIAL_NAME = re.compile(
     r"authorization|cookie|secret|passw|signature|credential|api[-_]?key|(^|[-_])(auth|key|pwd|sig)$|token$", re.I
 )
 _NOT_CREDENTIAL = re.compile(r"idempoten|page|next|continu|sort|partition|sync", re.I)
+_SURELY_CREDENTIAL = re.compile(r"(secret|password|passwd|pwd|api[-_]?key|token)$", re.I)
+_FIELD_IN_TEXT = re.compile(r'(?<![\w-])([\w-]+)(?:"?\s*[:=]\s*"([^"]+)|=([^&\s"]+)|>([^<]+)</)')
 _MARK = re.compile(r"[^A-Za-z0-9_.-]")
 _PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
 
@@ -25,6 +30,21 @@ _PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
 def names_credential(name: str) -> bool:
     """Whether a header or query parameter of this name holds a credential."""
     return bool(_CREDENTIAL_NAME.search(name)) and not _NOT_CREDENTIAL.search(name)
+
+
+def _literal_credentials(node: Any, place: Place, name: str = "") -> Iterator[tuple[Place, str]]:
+    if isinstance(node, dict | list):
+        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+            inner = key if isinstance(key, str) and key != "value" else name
+            yield from _literal_credentials(item, (*place, key), inner)
+    elif type(node) is str and not names_credential(name):
+        for field, *texts in _FIELD_IN_TEXT.findall(re.sub(r"(?s)\{\{.*?\}\}", "{{", node)):
+            if names_credential(field):
+                yield from _literal_credentials("".join(texts), (*place, field), field)
+    elif type(node) in (str, int) and names_credential(name) and not re.search(r"\{[{%]", text := str(node)):
+        shortest = 4 if _SURELY_CREDENTIAL.search(name) else SECRET_LENGTH
+        if len(text) >= shortest:
+            yield place, text
 
 
 def _spellings(value: str) -> list[str]:
@@ -70,6 +90,9 @@ class Secrets:
         self._values: dict[str, list[str]] = {}
         self._pattern: re.Pattern[str] | None = None
         self._with_marks: dict[str, str] = {}
+        self._in_bodies: Secrets | None = None
+        """Kept apart, as stored digests are made with these unmasked."""
+        self.places_in_bodies: list[Place] = []
 
     def __bool__(self) -> bool:
         return bool(self._labels)
@@ -94,8 +117,20 @@ class Secrets:
         if password := _PASSWORD_IN_URL.search(url):
             self.add(f"{label} password", unquote(password[1]))
 
+    def add_literals(self, node: Any, place: Place) -> None:
+        """The credentials that the job spells out in a body, at any depth."""
+        for found, value in _literal_credentials(node, place):
+            self._in_bodies = self._in_bodies or Secrets()
+            self._in_bodies.add(dotted(found), value)
+            self.places_in_bodies.append(found)
+
     def mask(self, text: str, literals_only: bool = False) -> str:
-        """`text` with each credential replaced by its name; or only the long ones that the job file spells out."""
+        """`text` with each credential replaced by its name."""
+        text = self.mask_for_digest(text, literals_only)
+        return self._in_bodies.mask(text) if self._in_bodies and not literals_only else text
+
+    def mask_for_digest(self, text: str, literals_only: bool = False) -> str:
+        """It leaves a body's literals; with `literals_only`, it masks only the long ones that the job spells out."""
 
         def name(found: re.Match[str]) -> str:
             label = self._labels[found[0]][0]
@@ -111,13 +146,15 @@ class Secrets:
 
     def conceal(self, text: str) -> str:
         """Like `mask`, but `reveal` can put back the credentials of that later day."""
-        return self._matcher().sub(lambda found: "\ue000{}\ue001{}\ue002".format(*self._labels[found[0]]), text)
+        text = self._matcher().sub(lambda found: "\ue000{}\ue001{}\ue002".format(*self._labels[found[0]]), text)
+        return self._in_bodies.conceal(text) if self._in_bodies else text
 
     def reveal(self, text: str) -> str:
         def value(found: re.Match[str]) -> str:
             return self._values[found[1]][int(found[2])] if found[1] in self._values else found[0]
 
-        return re.sub("\ue000([^\ue001]*)\ue001([0-9]+)\ue002", value, text)
+        text = self._in_bodies.reveal(text) if self._in_bodies else text
+        return re.sub("\ue000([^\ue000\ue001]*)\ue001([0-9]+)\ue002", value, text)
 
     def _matcher(self) -> re.Pattern[str]:
         if self._pattern is None:
