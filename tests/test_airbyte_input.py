@@ -312,3 +312,45 @@ def test_validate_and_a_dry_run_start_no_connector(connector, work):
     connector.run(args=["validate", "job.yaml"])
     connector.run(args=["run", "job.yaml", "--dry-run"])
     assert "calls.jsonl" not in os.listdir(work.path)
+
+
+def test_a_changed_config_that_keeps_the_old_state_says_so(connector):
+    for account, is_told in ((1, False), (1, False), (2, True)):
+        connector.job(config={"account_id": account})
+        assert ("--again" in connector.run(*records("users", 1), state("users", 1)).err) == is_told
+    connector.run(args=["run", "job.yaml", "--again"])
+    assert "state" not in connector.last
+
+
+def asked(stream, *messages):
+    """A step that writes these only if the catalog has the stream."""
+    names = "[each['stream']['name'] for each in call['catalog']['streams']]"
+    return f"{stream!r} in {names} and [print(json.dumps(each), flush=True) for each in {messages}]"
+
+
+@pytest.mark.parametrize("count", [1, 20_000])
+def test_a_failing_stream_spares_the_others(connector, work, count):
+    connector.job({"output": {"database": "sqlite:///out.db"}})
+    streams = {"streams": [USERS | {"name": "bad"}, USERS, PLANS]}
+    bad = asked("bad", *records("bad", *range(count)), status("bad", "INCOMPLETE"))
+    others = [
+        asked("users", *records("users", 1), state("users", 1), status("users", "COMPLETE")),
+        asked("plans", *records("plans", 1), status("plans", "COMPLETE")),
+    ]
+
+    def stored(*tables):
+        with closing(sqlite3.connect(work.path / "out.db")) as db:
+            return [db.execute(f"SELECT id FROM {table}").fetchall() for table in tables]
+
+    for args in (["run", "job.yaml"], ["resume"]):
+        assert "left bad INCOMPLETE" in connector.run(bad, *others, code=3, args=args, **streams).err
+        assert (stored("users", "plans"), work.summary()["input_total"]) == ([[(1,)]] * 2, 2)
+    connector.run(*records("bad", 0), state("bad", 0), *others, args=["resume"], **streams)
+    assert stored("bad", "users", "plans") == [[(0,)], [(1,)], [(1,)]]
+
+
+def test_a_shared_state_never_moves_on_without_a_failed_stream(connector):
+    streams = {"streams": [USERS | {"name": "bad"}, USERS]}
+    shared = {"type": "STATE", "state": SHARED}
+    connector.run(shared, *records("bad", 1), status("bad", "INCOMPLETE"), *records("users", 1), code=3, **streams)
+    assert len(connector.last["catalog"]["streams"]) == 2

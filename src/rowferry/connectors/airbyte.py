@@ -14,7 +14,7 @@ from rowferry.connectors.airbyte_process import Process
 from rowferry.connectors.airbyte_progress import Progress, Sorter
 from rowferry.connectors.airbyte_protocol import Described, Message, decode
 from rowferry.core.errors import JobError, ReadError, nearest
-from rowferry.core.reading import Page, Partition
+from rowferry.core.reading import Page, Partition, TokenRefused
 from rowferry.core.values import from_json, to_json
 from rowferry.http.oauth2 import Vault
 from rowferry.job.inputs import ConnectorPlan
@@ -84,6 +84,9 @@ class ConnectorSource:
         """`check` hears of each stream, and whether it is incremental, before anything is read."""
         self._job, self._plan, self._check = job, plan, check
         self._config = Config(plan.config, job.secrets, vault, job.name)
+        self._left_out: set[str] = set()
+        self._failures: list[str] = []
+        """Why those streams are left out, while the others are read again."""
 
     async def pages(self, partition: Partition) -> AsyncGenerator[Page, None]:
         try:
@@ -93,7 +96,7 @@ class ConnectorSource:
         except (JobError, ReadError) as error:
             # A run that has read something is halted, not refused, so that it keeps what it has.
             if isinstance(error, ReadError) or partition.highest is not None:
-                raise ReadError(self._config.mask(str(error))) from None
+                raise ReadError(self._config.mask(" Then ".join([*self._failures, str(error)]))) from None
             raise JobError(self._config.mask(f"{self._job.name}: {error}")) from None
 
     async def _pages(self, partition: Partition) -> AsyncGenerator[Page, None]:
@@ -111,6 +114,9 @@ class ConnectorSource:
         assert isinstance(answer, Message)
         streams = self._choose(answer.catalog.streams if answer.catalog else [])
         first = self._stored(partition.state)
+        if first.states and first.config not in ("", self._config.digest()) and not self._failures:
+            why = "The connector's config has changed, and this run goes on from the state of the old one."
+            yield Page(rows=[], message=f"{why} If it now selects other data, read all of that with --again.")
         progress = self._stored(partition.highest)
         if progress.config != self._config.digest():
             if progress.config:
@@ -120,15 +126,26 @@ class ConnectorSource:
         for name, (described, _) in streams.items():
             self._admit(name, described, progress)
             yield Page(rows=[], stream=name)
+        streams = {name: stream for name, stream in streams.items() if name not in self._left_out}
         while left := {name: stream for name, stream in streams.items() if name not in progress.finished}:
             sorter = Sorter({name: described for name, (described, _) in left.items()}, progress, first.states)
             catalog = [self._configured(*stream, name in progress.incremental) for name, stream in left.items()]
-            async with aclosing(self._read(sorter, catalog)) as pages:
-                async for page in pages:
-                    yield page
+            try:
+                async with aclosing(self._read(sorter, catalog)) as pages:
+                    async for page in pages:
+                        yield page
+            except ReadError as error:
+                if not (spared := sorter.spared()):
+                    raise
+                # Held rows are released all together, so the failed stream's must be discarded with the others'.
+                self._left_out |= left.keys() - spared
+                self._failures.append(str(error))
+                raise TokenRefused(f"a stream failed, so {', '.join(sorted(spared))} will be read without it") from None
             for name in sorter.rewound:
                 why = "the connector gave nothing after a state from the middle of it"
                 yield Page(rows=[], message=f"{name}: {why}, so it is read again from where this run began.")
+        if self._failures:
+            raise ReadError(self._failures.pop())
 
     async def _read(self, sorter: Sorter, catalog: list[dict[str, Any]]) -> AsyncGenerator[Page, None]:
         state = sorter.state_file()

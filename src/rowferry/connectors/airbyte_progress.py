@@ -20,8 +20,8 @@ class Progress(Struct):
     states: dict[str, State] = {}
     """The last of each stream, or under "" the one that they share."""
     incremental: list[str] = []
-    """These two are the position that the next run gets. The rest serves a resume."""
     config: str = ""
+    """These three are the position that the next run gets. The rest serves a resume."""
     finished: list[str] = []
     midway: list[str] = []
     lowest: dict[str, Any] = {}
@@ -50,7 +50,7 @@ class ConnectorCursor(TokenCursor):
 
     def close(self, partition: Partition, position: Position) -> Position:
         self._lowest = partition.highest["lowest"]
-        return replace(position, value={name: partition.highest[name] for name in ("states", "incremental")})
+        return replace(position, value={name: partition.highest[name] for name in ("states", "incremental", "config")})
 
     def remembers(self, mark: Any, position: Position) -> bool:
         if not isinstance(mark, list):
@@ -78,6 +78,7 @@ class Sorter:
         self._silent = set(progress.midway)
         self.statuses: dict[str, str] = {}
         self.rewound: list[str] = []
+        self._released: list[str] = []
 
     def state_file(self) -> Any:
         states = self._progress.states
@@ -108,6 +109,13 @@ class Sorter:
         yield from self._pages({})
         self._progress.finished = sorted({*self._progress.finished, *self._streams} - {*self.rewound})
         yield self._token(self._snapshot())
+
+    def spared(self) -> set[str]:
+        """After a failure: the streams that can be read without those that ended INCOMPLETE, and still need it."""
+        failed = {name for name, status in self.statuses.items() if status == "INCOMPLETE"}
+        if failed & self._incremental and not self._progress.states.keys() - {""}:
+            failed |= self._incremental  # their state may be a shared one, which would move on without the failed
+        return self._streams.keys() - failed - {*self._released} if failed else set()
 
     def _name(self, stream: Descriptor) -> str:
         return self._names.get((stream.name, stream.namespace)) or self._names.get((stream.name, None), "")
@@ -166,6 +174,7 @@ class Sorter:
         return replace(now, states=dict(now.states), finished=list(now.finished), midway=list(now.midway))
 
     def _token(self, progress: Progress) -> Page:
+        self._released = progress.finished
         token = msgspec.structs.asdict(progress) | {"lowest": dict(self._progress.lowest)}
         return Page(rows=[], token=token)
 
