@@ -78,6 +78,8 @@ def test_get_moves_the_data_into_the_query():
         ("curl h.test -d @body.json", "from a file"),
         (f"""curl h.test -d '{{"a": "{SECRET}", ...}}'""", "not valid JSON"),
         ("curl h.test -X FETCH", "method"),
+        (f"curl h.test --digest -u ann:{SECRET}", "--digest"),
+        (f"curl h.test -d tag=a -d tag={SECRET}", "repeats 'tag'"),
     ],
 )
 def test_a_command_that_cannot_be_used_writes_nothing(work, draft, command, why):
@@ -241,3 +243,33 @@ def test_the_command_never_overwrites_and_never_sends(work, api):
 def test_data_that_teaches_nothing(draft, content, why):
     with pytest.raises(rowferry.InputError, match=why):
         draft(None, content)
+
+
+def test_repeated_fields_and_headers_all_arrive(sent):
+    request = sent("curl 'API/u?f=a&f=b%26c&x[]=1&x[]=2' -H 'Prefer: a' -H 'prefer: b' -d email=s")
+    assert request.target == "/u?f=a&f=b%26c&x%5B%5D=1&x%5B%5D=2"
+    assert request.headers["Prefer"] == "a, b"
+
+
+@pytest.mark.parametrize(
+    "path", ["services/T000/B000/abcdefghijklmnopqrstuvwx", "in/aBcDefGhiJKlmnOpqRstUvwx", f"u?key=a&key={SECRET}"]
+)
+def test_a_secret_in_the_address_stays_out_of_the_job(draft, path):
+    job, told = draft(f"curl 'API/{path}' -d email=s")
+    assert path[-11:] not in job + told and "env." in job.partition("url:")[2].splitlines()[0]
+
+
+def test_a_long_name_in_the_path_is_no_secret(sent):
+    assert sent("curl API/listAllContactGroupMembers -d email=s").path == "/listAllContactGroupMembers"
+
+
+def test_a_code_is_not_made_a_number(sent):
+    data = 'zip,price,ids,phone,n\n00420,01.5,"1,02",+4915112345,0\n'
+    request = sent("""curl API/u -d '{"zip": 1, "price": 1.5, "ids": [1], "phone": 1, "n": 1}'""", data)
+    assert request.json == {"zip": "00420", "price": "01.5", "ids": ["1", "02"], "phone": "+4915112345", "n": 0}
+
+
+def test_a_leading_zero_counts_however_late_it_comes(draft, monkeypatch):
+    monkeypatch.setattr("rowferry.cli.columns.SAMPLE_CELLS", 10)
+    job, told = draft("""curl API/u -d '{"zip": 1}'""", "zip\n" + "12345\n" * 50_000 + "00420\n")
+    assert "zip: {from: zip}" in job and "leading 0" in told

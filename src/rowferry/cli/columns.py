@@ -22,6 +22,7 @@ _SYNONYMS = {
     "zip": "zip(code)?|post(al)?code",
     "quantity": "qty",
 }
+_CODE = re.compile(r"(?:^|,)\s*(?:[+-]?0\d|\+\d{7})")
 _KEY_NAMES = ("id|uuid|guid|key", r".*([\W_](id|key)|(?-i:[a-z]I[dD]))|sku", "e-?mail( ?address)?")
 
 
@@ -38,7 +39,9 @@ def cell(column: str) -> str:
 class Columns:
     def __init__(self, data: Path) -> None:
         self._rows: list[Record] = []
-        for page in read_files(find_files(str(data), Path()), wanted=()):
+        self._files = find_files(str(data), Path())
+        self._has_codes: dict[str, bool] = {}
+        for page in read_files(self._files, wanted=()):
             self._rows += (row for index, row in enumerate(page.rows) if index not in page.faults)
             if self._rows and len(self._rows) * len(self._rows[0]) > SAMPLE_CELLS:
                 break
@@ -87,6 +90,17 @@ class Columns:
                 matched[place] = column
         return matched
 
+    def must_stay_text(self, column: str, sample: Any) -> bool:
+        """Whether the sample has a number, and a value such as 00420, anywhere in the file, would change as one."""
+        is_list = isinstance(sample, list) and bool(sample)
+        if isinstance(first := sample[0] if is_list else sample, bool) or not isinstance(first, int | Decimal):
+            return False
+        if column not in self._has_codes:
+            cells = (row.get(column) for page in read_files(self._files, wanted=()) for row in page.rows)
+            find = _CODE.search if is_list else _CODE.match
+            self._has_codes[column] = any(type(value) is str and find(value) for value in cells)
+        return self._has_codes[column]
+
     def expression(self, column: str, sample: Any) -> str:
         """What gives the column's values the type of the sample."""
         values, source = self._values(column), cell(column)
@@ -94,6 +108,8 @@ class Columns:
         conversion = ""
         if isinstance(sample, bool):
             conversion = " | bool"
+        elif self.must_stay_text(column, sample):
+            conversion = " | split" if isinstance(sample, list) else ""
         elif isinstance(sample, int | Decimal):
             is_whole = isinstance(sample, int) and not any("." in to_text(value) for value in filled)
             conversion = " | int" if is_whole else " | number"

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import parse_qsl, quote
+from urllib.parse import parse_qs, quote
 
 import msgspec
 from msgspec import Struct
@@ -94,10 +94,14 @@ def _options(words: Iterator[str]) -> Iterator[tuple[str, str]]:
 
 
 def _fields(encoded: list[str]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in parse_qsl("&".join(encoded), keep_blank_values=True):
-        fields[name] = [value] if name.endswith("[]") else value
-    return fields
+    """A name that is repeated, or ends in [], has a list."""
+    fields = parse_qs("&".join(encoded), keep_blank_values=True)
+    return {name: values if len(values) > 1 or name.endswith("[]") else values[0] for name, values in fields.items()}
+
+
+def repeated(fields: dict[str, Any]) -> list[str]:
+    """The names that a job's `query` or `form` cannot repeat."""
+    return [name for name, value in fields.items() if isinstance(value, list) and not name.endswith("[]")]
 
 
 def _encoded(field: str) -> str:
@@ -123,6 +127,8 @@ def _data(options: list[tuple[str, str]]) -> Iterator[str]:
     for name, value in options:
         if name in ("form", "form-string", "upload-file", "aws-sigv4"):
             raise _error(f"rowferry cannot do what --{name} does. Use the API's JSON or plain form example.")
+        if name in ("digest", "ntlm", "negotiate", "anyauth"):
+            raise _error(f"rowferry cannot log in as --{name} does. Use the API's example for a token or basic auth.")
         if name == "json" or name.startswith("data"):
             if value.startswith("@") and name != "data-raw":
                 raise _error("the body comes from a file. Put a sample of it in the command, in place of the @name.")
@@ -143,7 +149,12 @@ def _headers(options: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
 
 def parse(command: str) -> Curl:
     options = list(_options(iter(_words(command))))
-    given, headers, data = dict(options), dict(_headers(options)), list(_data(options))
+    given, headers, data = dict(options), dict[str, str](), list(_data(options))
+    for name, value in dict.fromkeys(_headers(options)):
+        name = next((earlier for earlier in headers if earlier.lower() == name.lower()), name)
+        headers[name] = (
+            f"{headers[name]}{';' if name.lower() == 'cookie' else ','} {value}" if name in headers else value
+        )
     urls = [value for name, value in options if name == "url"]
     query = [_encoded(value) for name, value in options if name == "url-query"]
     if len(urls) != 1:
@@ -163,4 +174,9 @@ def parse(command: str) -> Curl:
     if any(data):
         content_type = next((text.lower() for header, text in headers.items() if header.lower() == "content-type"), "")
         curl.kind, curl.body = _body(data, content_type or ("json" if "json" in given else ""))
+    if curl.kind == "form" and (names := repeated(curl.body)):
+        advice = "Keep one in the command; to send several, replace the job's `form` with a `body` of that text."
+        raise _error(
+            f"the form repeats '{names[0][:40]}', and a job's form repeats only names that end in []. {advice}"
+        )
     return curl

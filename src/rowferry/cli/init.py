@@ -4,9 +4,10 @@ import json
 import re
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from rowferry.cli.columns import Columns, cell
-from rowferry.cli.curl import Curl, parse
+from rowferry.cli.curl import Curl, parse, repeated
 from rowferry.cli.terminal import for_shell, say
 from rowferry.core.errors import JobError
 from rowferry.core.values import to_json
@@ -59,6 +60,12 @@ def _is_credential(name: str) -> bool:
     return names_credential(name) or bool(_CREDENTIAL_WORD.search(name))
 
 
+def _is_secret_segment(segment: str, url: str) -> bool:
+    """A webhook's secret may have no digit. Elsewhere, few capitals mark a name such as listAllContactGroups."""
+    is_random = re.search(r"hook|/services/T", url) or sum(map(str.isupper, segment)) * 4 > len(segment)
+    return bool(_TOKEN.search(segment) or (is_random and re.fullmatch(r"[A-Za-z]{20,}", segment)))
+
+
 def _nested(head: str, lines: list[str]) -> list[str]:
     """The lines under a heading, which is a comment if they all are."""
     return [head if _live(lines) else f"# {head}", *(f"  {line}" for line in lines)]
@@ -81,10 +88,10 @@ class _Draft:
 
     def request(self, curl: Curl) -> list[str]:
         lines = [f"method: {curl.method}", self._url(curl), *self._headers(curl)]
-        if curl.query:
-            self._matched |= self._columns.match(curl.query, "query")
+        if query := {name: value for name, value in curl.query.items() if name not in repeated(curl.query)}:
+            self._matched |= self._columns.match(query, "query")
             # Beside a body, a query holds settings, such as a version, without which the request would fail.
-            lines += self._field(curl.query, ("query",), keep=curl.kind is not None)
+            lines += self._field(query, ("query",), keep=curl.kind is not None)
         if curl.kind == "body":
             self.todo.append("body: it is neither JSON nor a form, so write it yourself")
             lines.append('# body: "... {{ row.COLUMN }} ..."  # TODO: write the text to send')
@@ -139,19 +146,28 @@ class _Draft:
         for at, segment in enumerate(segments):
             in_path, own_key = at >= path_at, None if any(segments[at + 1 :]) else key
             filled = self._filled(segment, in_path, own_key)
-            if filled == segment and in_path and (_TOKEN.search(segment) or _ID_OR_STAND_IN.fullmatch(segment)):
+            is_secret = _is_secret_segment(segment, curl.url)
+            if filled == segment and in_path and (is_secret or _ID_OR_STAND_IN.fullmatch(segment)):
                 note = "the sample's path holds an id or a stand-in. Check that it is right for every row"
                 if own_key:
                     filled = self._row(own_key)
                     note = f"check that the column {_text(own_key)} holds the API's own ids"
-                elif _TOKEN.search(segment):
+                elif is_secret:
                     filled = self._credential(segment, "URL_PART", f"part {at - path_at + 1} of the URL's path")
             segments[at] = filled
-        line = f"url: {_text('/'.join(segments))}"
+        pairs = [self._pair(name, value) for name in repeated(curl.query) for value in curl.query[name]]
+        if pairs:
+            note = f"{note}{'; ' * bool(note)}the query repeats a name, so the sample's values go with every row"
+        line = f"url: {_text('/'.join(segments) + '?' * bool(pairs) + '&'.join(pairs))}"
         if not note:
             return line
         self.todo.append(f"url: {note}")
         return f"{line}  # TODO: {note}"
+
+    def _pair(self, name: str, value: str) -> str:
+        if _is_credential(name) or _TOKEN.search(value) or _VARIABLE.search(value):
+            return f"{quote(name)}={self._credential(value, name, f'a value of {name} in the URL, percent-encoded')}"
+        return f"{quote(name)}={quote(value)}"
 
     def _filled(self, segment: str, in_path: bool, key: str | None) -> str:
         """The URL's segment with a column or a variable for each placeholder. An id at its end takes `key`."""
@@ -198,7 +214,12 @@ class _Draft:
             self.used.add(column)
             expression = self._columns.expression(column, sample)
             is_plain = expression == cell(column) and not is_template(column)
-            return [f"{head} " + (f"{{from: {_text(column)}}}" if is_plain else _text(f"{{{{ {expression} }}}}"))]
+            line = f"{head} " + (f"{{from: {_text(column)}}}" if is_plain else _text(f"{{{{ {expression} }}}}"))
+            if self._columns.must_stay_text(column, sample):
+                note = "the sample has a number, but the column goes as text, to keep a leading 0 or +"
+                self.todo.append(f"{dotted(place)}: {note}")
+                line += f"  # TODO: {note}"
+            return [line]
         if sample and isinstance(sample, dict | list):
             items = sample.items() if isinstance(sample, dict) else enumerate(sample)
             lines = [line for key, item in items for line in self._field(item, (*place, key), keep)]
