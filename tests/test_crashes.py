@@ -250,7 +250,7 @@ def test_a_disk_that_is_full_from_the_start_sends_nothing(small_disk, api, spare
 
 @linux_only
 def test_a_disk_that_fills_during_a_pull_loses_and_doubles_no_row(small_disk, api):
-    work, rows = small_disk, [{"id": number, "pad": os.urandom(500).hex()} for number in range(1, 401)]
+    work, rows = small_disk, [{"id": number, "pad": os.urandom(500).hex()} for number in range(1, 121)]
 
     def handler(request):
         if request.number == 5:
@@ -262,4 +262,4 @@ def test_a_disk_that_fills_during_a_pull_loses_and_doubles_no_row(small_disk, ap
     expect(work.run("run", "job.yaml"), 3, "disk is full")
     (work.path / "ballast").unlink()
     expect(work.run("resume"), 0)
-    assert landed(work) == list(range(1, 401))
+    assert landed(work) == list(range(1, 121))

@@ -10,7 +10,6 @@ import pytest
 from harness import DROP, HANG, Api
 from sending import counts, expect, kill, last_results, prepare, script, start
 
-from rowferry import JobError
 from rowferry.cluster.credentials import load_job
 from rowferry.job.fingerprint import job_fingerprint
 from rowferry.job.job import Job
@@ -193,11 +192,13 @@ def test_a_literal_in_a_body_stays_in_the_digests_that_are_stored(tmp_path):
     assert CORE not in stored and job.secrets.reveal(stored) == CORE + SECRET
 
 
-def test_a_run_that_is_on_a_cluster_already_may_end_with_its_literal(work, api):
+def test_a_literal_in_a_body_cannot_start_on_a_cluster_but_may_be_resumed_there(work, api):
     prepare(work, api.url, 2, {"json": {"id": {"from": "id"}, "api_key": CORE}})
-    assert work.run("run", "job.yaml", "--limit", "1").code == 0
-    with pytest.raises(JobError, match=r"request\.json\.api_key: this credential would be stored"):
-        load_job(work.path / "job.yaml")
-    [record] = work.path.rglob("run.json")
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"lanes": 1}))
+    expect(work.run("run", "job.yaml", "--cluster"), 2, "request.json.api_key: this credential would be stored")
     assert load_job(work.path / "job.yaml").steps
+
+
+def test_a_field_named_key_is_data_unless_it_looks_random(work, api):
+    prepare(work, api.url, 1, {"json": {"project": {"key": "MARKETING"}, "key": "a1b2c3d4e5f6a7b8c9d0"}})
+    shown = work.run("run", "job.yaml", "--dry-run").out
+    assert ("MARKETING" in shown, "a1b2c3d4" in shown) == (True, False)

@@ -157,8 +157,9 @@ class _Draft:
             segments[at] = filled
         pairs = [self._pair(name, value) for name in repeated(curl.query) for value in curl.query[name]]
         if pairs:
-            note = f"{note}{'; ' * bool(note)}the query repeats a name, so the sample's values go with every row"
-        line = f"url: {_text('/'.join(segments) + '?' * bool(pairs) + '&'.join(pairs))}"
+            note = "; ".join(filter(None, [note, "the query repeats a name, so the sample's values go with every row"]))
+            segments[-1] += "?" + "&".join(pairs)
+        line = f"url: {_text('/'.join(segments))}"
         if not note:
             return line
         self.todo.append(f"url: {note}")

@@ -95,6 +95,10 @@ def run(job_file: Path, dry_run: bool, input_file: str | None, as_json: bool, ve
     if lanes and not cluster:
         raise click.UsageError("--lanes goes with --cluster.")
     job, options = load(job_file, cluster), Options(given=Given(input_file), **settings)
+    if cluster:
+        from rowferry.cluster.credentials import refuse_literals_in_bodies
+
+        refuse_literals_in_bodies(job)
     options.lanes = min(lanes or DEFAULT_LANES, options.concurrency or job.spec.execution.concurrency) if cluster else 0
     if not dry_run:
         _carry_out(job, options, lambda: start(job, options), as_json, verbose)

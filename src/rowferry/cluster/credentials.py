@@ -2,19 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from rowferry.core.errors import JobError
 from rowferry.core.values import to_json
 from rowferry.job.document import Document, Place
-from rowferry.job.fingerprint import job_fingerprint
 from rowferry.job.job import Job
 from rowferry.job.secrets import Environment, Secrets, names_credential
-from rowferry.runner.history import memory_path
-from rowferry.store.directory import RunDirectory
-from rowferry.store.memory import Memory
 
 _PASSWORD_IN_URL = re.compile(r'://[^/:@\s"]*:[^/\s"{]+@|[?&](?:ssl)?password=[^{&"]')
 _IN_AUTH = ("bearer", "password", "client_secret", "refresh_token")
@@ -54,21 +49,13 @@ def load_job(path: Path) -> Job:
     env = Environment(path.parent, Secrets())
     job = Job(document, path.parent, path, {name: f"only-on-workers-{name}" for name in names if not env.get(name)})
     refuse_stored_credentials(job)
-    if (places := job.secrets.places_in_bodies) and not _is_stored_already(job):
-        raise document.error(places[0], f"this credential would be stored in the database. {_ADVICE}")
     return job
 
 
-def _is_stored_already(job: Job) -> bool:
-    """A run that an earlier release began must be able to end, and with `env` in its body it would be another job."""
-    if not (path := memory_path(job)).exists():
-        return False
-    memory = Memory(path)
-    with closing(memory.db):
-        if not (run := memory.run()) or not memory.directory_of(run).is_dir():
-            return False
-        record = RunDirectory(memory.directory_of(run)).record
-    return bool(record.lanes) and record.state != "completed" and record.fingerprints.job == job_fingerprint(job)
+def refuse_literals_in_bodies(job: Job) -> None:
+    """For `run` alone. A run that is stored already must be able to end, and with `env` it would be another job."""
+    if places := job.secrets.places_in_bodies:
+        raise job.document.error(places[0], f"this credential would be stored in the database. {_ADVICE}")
 
 
 def refuse_stored_credentials(job: Job) -> None:

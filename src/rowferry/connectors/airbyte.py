@@ -140,7 +140,7 @@ class ConnectorSource:
                 # Held rows are released all together, so the failed stream's must be discarded with the others'.
                 self._left_out |= left.keys() - spared
                 self._failures.append(str(error))
-                raise TokenRefused(f"a stream failed, so {', '.join(sorted(spared))} will be read without it") from None
+                raise TokenRefused(f"a stream failed, and {', '.join(sorted(spared))} can go on without it") from None
             for name in sorter.rewound:
                 why = "the connector gave nothing after a state from the middle of it"
                 yield Page(rows=[], message=f"{name}: {why}, so it is read again from where this run began.")

@@ -144,7 +144,7 @@ class Intake:
         if isinstance(error, ReadError | RowError):
             self._store.fail(partition, str(error))
         elif isinstance(error, TokenRefused):
-            why = "the server no longer takes the saved page token"
+            why = str(error) or "the server no longer takes the saved page token"
             self._say(f"{partition.name}: {why}, so it is read from its start.")
         elif isinstance(error, Halt):
             self._stop.halt(str(error))

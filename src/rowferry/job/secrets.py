@@ -43,7 +43,8 @@ def _literal_credentials(node: Any, place: Place, name: str = "") -> Iterator[tu
                 yield from _literal_credentials("".join(texts), (*place, field), field)
     elif type(node) in (str, int) and names_credential(name) and not re.search(r"\{[{%]", text := str(node)):
         shortest = 4 if _SURELY_CREDENTIAL.search(name) else SECRET_LENGTH
-        if len(text) >= shortest:
+        is_data = name.lower() == "key" and not (len(text) >= 16 and re.search(r"\d", text))  # as in {key: MARKETING}
+        if len(text) >= shortest and not is_data:
             yield place, text
 
 
