@@ -116,3 +116,24 @@ def test_rows_sent_under_another_key_do_not_go_again_unasked(work, api, key):
     assert work.run("run", "job.yaml", "--again").code == 0
     work.run("run", "job.yaml")
     assert len(api.requests) == 13
+
+
+def test_retrying_a_failed_row_does_not_supersede_a_later_unknown_one_of_its_key(work, api):
+    healed = False
+
+    def handler(request):
+        is_poll = request.method == "GET"
+        if not healed and (is_poll or request.json["id"] == "1"):
+            return 400
+        return 200, {"done": True}
+
+    api.handler = handler
+    work.write("rows.csv", "id,key\n1,a\n2,a\n")
+    put = {"method": "PUT", "url": api.url, "json": {"id": {"from": "id"}}}
+    steps = [put, {"method": "GET", "url": api.url, "until": "body.done"}]
+    prepare(work, api.url, None, input={"file": "rows.csv", "key": "row.key"}, steps=steps)
+    work.run("run", "job.yaml")
+    assert work.outcomes() == {1: "failed", 2: "unknown"}
+    healed = True
+    assert work.run("resume", "--retry", "failed", "--retry", "unknown").code == 0
+    assert work.outcomes() == {1: "skipped", 2: "succeeded"}

@@ -24,7 +24,7 @@ from rowferry.runner.screen import blocks_of
 from rowferry.runner.session import Session
 from rowferry.runner.summary import summarize
 from rowferry.store.bag import Bag
-from rowferry.store.database import Statement
+from rowferry.store.database import Sqlite, Statement, in_bulk
 from rowferry.store.directory import RunDirectory
 from rowferry.store.lane import append_block
 from rowferry.store.ledger import Ledger
@@ -145,24 +145,32 @@ def requeue(outcome: str, run: KnownRun, session: Session) -> None:
     sent_since = None if run.keyed or run.idempotent else Bag(memory.sent.digests(run.id, run.sent_before))
 
     # A row that goes back joins the end of the spool, behind any later row of its key that still waits there.
-    waiting = Bag(map(_keys_of, store.pending(session.job.risks)) if run.keyed and run.idempotent else ())
+    waiting = Sqlite(None, "CREATE TABLE rows (stream, key, number, PRIMARY KEY (stream, key, number)) WITHOUT ROWID")
+    for rows in store.pending(session.job.risks) if run.keyed and run.idempotent else ():
+        waiting.write(in_bulk("INSERT OR IGNORE INTO rows VALUES (?, ?, ?)", [_place_of(row) for row in rows]))
+
+    def is_followed(row: Row) -> bool:
+        return bool(
+            waiting.read("SELECT 1 FROM rows WHERE stream = ? AND key = ? AND number > ? LIMIT 1", _place_of(row))
+        )
 
     def statements() -> Iterator[Statement]:
         while rows := [_reopened(result) for result in islice(results, PAGE_ROWS)]:
             for index in sent_since.take([row.digest for row in rows]) if sent_since else ():
                 rows[index].past = replace(rows[index].past, verdict=SENT_BEFORE.verdict)
             for row in rows if run.keyed else ():
-                if not row.past.verdict and (_is_overtaken(row, run, memory) or _keys_of([row]) in waiting):
+                if not row.past.verdict and (_is_overtaken(row, run, memory) or is_followed(row)):
                     row.past = replace(row.past, verdict=SUPERSEDED.verdict)
             for block in blocks_of(rows):
                 yield from append_block(session.partitions.routes.blocks, block)
         yield store.noting(f"retried {outcome}", place)
 
-    session.lane.write(statements())
+    with closing(waiting):
+        session.lane.write(statements())
 
 
-def _keys_of(rows: list[Row]) -> bytes:
-    return b"".join(xxh3_128_digest(f"{row.stream} {row.key}".encode()) for row in rows)
+def _place_of(row: Row) -> tuple[str, str, int]:
+    return row.stream, str(row.key), row.number
 
 
 def _is_overtaken(row: Row, run: KnownRun, memory: Memory) -> bool:

@@ -21,9 +21,6 @@ class Bag:
     def __bool__(self) -> bool:
         return self._size > 0
 
-    def __contains__(self, digest: bytes) -> bool:
-        return bool(self._size and self._db.read("SELECT 1 FROM bag WHERE digest = ? AND count > 0", (digest,)))
-
     def __del__(self) -> None:
         self._db.close()
 
