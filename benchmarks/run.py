@@ -1,7 +1,8 @@
 """Times rowferry beside its peers, as whole processes against servers on 127.0.0.1, and prints a Markdown table."""
 
 import argparse
-import compileall
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -22,7 +23,7 @@ arguments = parser.parse_args()
 if unknown := set(arguments.suites) - SUITES.keys():
     parser.error(f"no such suite: {', '.join(unknown)}")
 
-compileall.compile_dir(ROOT / "src", quiet=1)  # as installing does
+subprocess.run([sys.executable, "-m", "compileall", "-q", ROOT / "src"], check=True)  # as installing does
 with tempfile.TemporaryDirectory(prefix="rowferry-benchmark-", dir=arguments.folder) as folder:
     rig = Rig(Path(folder).absolute(), arguments.rounds)
     with rig.nginx():
