@@ -8,10 +8,11 @@ from pathlib import Path
 import click
 
 from rowferry.cli.progress import counts
-from rowferry.cli.terminal import COLOURS, count_of_rows, for_shell, printable, short
+from rowferry.cli.terminal import COLOURS, printable
 from rowferry.core.errors import RowferryError
 from rowferry.core.tally import Cause
 from rowferry.runner.summary import Summary
+from rowferry.runner.wording import count_of_rows, for_shell, short
 from rowferry.store.directory import RunDirectory
 from rowferry.store.home import latest_run
 

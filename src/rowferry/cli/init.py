@@ -8,12 +8,13 @@ from urllib.parse import quote
 
 from rowferry.cli.columns import Columns, cell
 from rowferry.cli.curl import Curl, parse, repeated
-from rowferry.cli.terminal import for_shell, say
+from rowferry.cli.terminal import say
 from rowferry.core.errors import JobError
 from rowferry.core.values import to_json
 from rowferry.job.document import Place, dotted
 from rowferry.job.expression import is_template
 from rowferry.job.secrets import names_credential
+from rowferry.runner.wording import for_shell
 from rowferry.store.directory import relative_to
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$([A-Z_][A-Z0-9_]+)\b|\{\{ *([\w-]+) *\}\}")

@@ -6,7 +6,8 @@ from pathlib import Path
 import click
 
 from rowferry.cli.parameters import PATH, input_option, job_argument, json_option, load
-from rowferry.cli.terminal import count_of_rows, print_json, printable, say
+from rowferry.cli.terminal import print_json, printable, say
+from rowferry.runner.wording import count_of_rows
 
 
 @click.command()

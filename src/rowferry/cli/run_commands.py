@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rowferry.cli.parameters import PATH, input_option, job_argument, json_option, load
-from rowferry.cli.terminal import count_of_rows, print_json, printable, say, short
+from rowferry.cli.terminal import print_json, printable, say
+from rowferry.runner.wording import count_of_rows, short
 
 if TYPE_CHECKING:
     from rowferry.job.job import Job

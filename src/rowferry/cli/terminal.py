@@ -1,10 +1,8 @@
 """Text for the user. It imports little, so that every command can import it at start-up."""
 
 import re
-import shlex
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import click
 
@@ -31,25 +29,8 @@ def print_json(value: object) -> None:
     click.echo(msgspec.json.format(to_json(value)))
 
 
-def count_of_rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"
-
-
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
-
-
-def short(path: Path | str) -> str:
-    with suppress(ValueError):
-        return str(Path(path).relative_to(Path.cwd()))
-    return str(path)
-
-
-def for_shell(path: Path | str) -> str:
-    """The path as one word of a command that the user is advised to type."""
-    if sys.platform == "win32":  # cmd knows no single quotes
-        return str(path) if re.fullmatch(r"[\w.:\\/-]+", str(path)) else f'"{path}"'
-    return shlex.quote(str(path))

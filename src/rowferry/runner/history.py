@@ -1,7 +1,5 @@
 """What a job's earlier runs mean for a new one, above all when the job has been edited since."""
 
-import os
-import shlex
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import takewhile
@@ -11,7 +9,8 @@ from rowferry.core.errors import JobError
 from rowferry.job.fingerprint import hosts_fingerprint, route_fingerprint, settings_fingerprint, target_fingerprints
 from rowferry.job.job import Job
 from rowferry.runner.inputs import Inputs
-from rowferry.runner.outputs import open_table
+from rowferry.runner.outputs import TableLoader
+from rowferry.runner.wording import for_shell, short
 from rowferry.store.home import UNNAMED, Home
 from rowferry.store.memory import KnownRun, Memory
 
@@ -92,14 +91,13 @@ def check_loaded(inputs: Inputs, unfinished: KnownRun) -> None:
     job = inputs.job
     if job.steps or not job.output_database or inputs.has_connector:
         return
-    for plan in job.streams:
-        if job.key_column(plan) is None and plan.name not in inputs.incremental_streams:
-            with closing(open_table(job, plan.name)) as table:
-                if table.position(f"{unfinished.id}/{plan.name}"):
-                    raise JobError(
-                        f"The unfinished run {unfinished.id} has loaded some rows into the table, and this run, whose "
-                        "job or input is not the same, would add them again. Delete them, and use --again."
-                    )
+    keyless = {plan.name for plan in job.streams if job.key_column(plan) is None} - inputs.incremental_streams
+    with closing(TableLoader(job, unfinished.id)) as loader:
+        if any(map(loader.position, keyless)):
+            raise JobError(
+                f"The unfinished run {unfinished.id} has loaded some rows into the table, and this run, whose "
+                "job or input is not the same, would add them again. Delete them, and use --again."
+            )
 
 
 def still_running(run: KnownRun) -> JobError:
@@ -134,12 +132,8 @@ def remarks(memory: Memory, run: KnownRun) -> Iterator[str]:
     uncorrected = takewhile(lambda each: not each.partial, earlier)  # --input may have brought the others' corrections
     troubled = [each for each in uncorrected if each.failed and memory.directory_of(each).exists()]
     for each in troubled[:SHOWN_RUNS]:
-        directory = shlex.quote(_shortest(memory.directory_of(each)))
+        directory = for_shell(short(memory.directory_of(each)))
         rows = "1 failed row" if each.failed == 1 else f"{each.failed:,} failed rows"
         yield f"An earlier run holds {rows}: rowferry resume {directory} --retry failed"
     if more := troubled[SHOWN_RUNS:]:
         yield f"So do {len(more):,} more. To give up a run's failed rows, delete its directory."
-
-
-def _shortest(path: Path) -> str:
-    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

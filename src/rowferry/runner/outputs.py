@@ -119,11 +119,15 @@ class TableLoader:
         self._job, self._load_id = job, load_id
         self._tables: dict[str, tuple[Table, int]] = {}
 
+    def position(self, stream: str) -> int:
+        """How far the stream has been loaded. It is 0 before its first block."""
+        if stream not in self._tables:
+            table = open_table(self._job, stream)
+            self._tables[stream] = table, table.position(f"{self._load_id}/{stream}")
+        return self._tables[stream][1]
+
     def holds(self, block: Block) -> bool:
-        if block.stream not in self._tables:
-            table = open_table(self._job, block.stream)
-            self._tables[block.stream] = table, table.position(f"{self._load_id}/{block.stream}")
-        return block.stop <= self._tables[block.stream][1]
+        return block.stop <= self.position(block.stream)
 
     async def load(self, blocks: list[Block]) -> None:
         await asyncio.to_thread(self._load, blocks)

@@ -31,6 +31,7 @@ from rowferry.runner.outputs import check_output
 from rowferry.runner.outside import REAL_CLOCK, Outside, make_caller
 from rowferry.runner.preflight import Known, Screens
 from rowferry.runner.streams import make_streams
+from rowferry.runner.wording import count_of_rows
 from rowferry.store.home import Home
 from rowferry.store.memory import Memory
 
@@ -141,9 +142,8 @@ async def dry_run(job: Job, options: Options, show: Callable[[str], None]) -> st
     if memory:
         memory.db.close()
     skipped = f", and {left_out:,} would not" if left_out else ""
-    rows_going = "1 row" if wanted == 1 else f"{wanted:,} rows"
     later = " Steps that need a reply are not shown." if caller.stopped_short else ""
-    return f"Dry run: {rows_going} would go{skipped}. Nothing was sent or written.{later}"
+    return f"Dry run: {count_of_rows(wanted)} would go{skipped}. Nothing was sent or written.{later}"
 
 
 def _memory_for(inputs: Inputs, options: Options) -> tuple[Memory | None, Known]:
