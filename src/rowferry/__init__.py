@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from rowferry.core.protocols import Stop
     from rowferry.library.calls import export, read, resume, resume_async, run, run_async, status, validate
     from rowferry.library.rows import Source
-    from rowferry.runner.summary import Snapshot, Summary
+    from rowferry.run.summary import Snapshot, Summary
 
 __all__ = [
     "Halt",
@@ -29,12 +29,16 @@ __all__ = [
     "validate",
 ]
 
+# `run` is both a folder and a function. Python binds a folder's name only when it first imports it, so importing it
+# now and unbinding it leaves the name to the function. `from rowferry.run import x` still finds the folder.
+import_module("rowferry.run")
+del globals()["run"]
 
 _HOMES = {
     "core.errors": ("Halt", "InputError", "JobError", "RowferryError"),
     "core.protocols": ("Stop",),
     "library.rows": ("Source",),
-    "runner.summary": ("Snapshot", "Summary"),
+    "run.summary": ("Snapshot", "Summary"),
 }
 
 

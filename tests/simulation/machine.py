@@ -14,10 +14,10 @@ import pytest
 from rowferry.core.errors import Halt, StaleOwner
 from rowferry.core.protocols import Clock, Stop
 from rowferry.engine import checkpoint
-from rowferry.runner import place, streams
-from rowferry.runner.options import Options
-from rowferry.runner.outside import Outside
-from rowferry.store import directory, home, ledger, memory
+from rowferry.run import place, streams
+from rowferry.run.options import Options
+from rowferry.run.outside import Outside
+from rowferry.state import directory, home, ledger, memory
 from simulation.world import Loop, World
 
 

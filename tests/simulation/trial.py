@@ -14,9 +14,9 @@ from random import Random
 
 from rowferry.core.errors import Halt, StaleOwner
 from rowferry.core.recovery import INTERRUPTED
-from rowferry.runner import begin, review
-from rowferry.runner.summary import Summary
-from rowferry.store.directory import HOME, RunDirectory
+from rowferry.run import begin, review
+from rowferry.run.summary import Summary
+from rowferry.state.directory import HOME, RunDirectory
 from simulation.machine import Disk, Process, installed
 from simulation.scenario import BATCH_SIZE, INCREMENTAL, Command, draw, job_for
 from simulation.servers import Network

@@ -10,15 +10,15 @@ import click
 import msgspec
 from msgspec import Struct
 
+from rowferry.airbyte.connector.protocol import Descriptor, State
+from rowferry.airbyte.serving.actions import Connector
+from rowferry.airbyte.serving.messages import Emitter
 from rowferry.cli.signals import Signals
-from rowferry.connectors.airbyte_protocol import Descriptor, State
 from rowferry.core.errors import Halt, JobError, RowferryError
 from rowferry.core.json_limits import TOO_DEEP, is_too_deep
 from rowferry.core.protocols import Stop
 from rowferry.core.values import from_json, to_text
-from rowferry.runner.airbyte_messages import Emitter
-from rowferry.runner.airbyte_source import Connector
-from rowferry.runner.loop import run_to_end
+from rowferry.run.loop import run_to_end
 
 T = TypeVar("T")
 _writing = threading.Lock()

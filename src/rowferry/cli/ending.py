@@ -11,10 +11,10 @@ from rowferry.cli.progress import counts
 from rowferry.cli.terminal import COLOURS, printable
 from rowferry.core.errors import RowferryError
 from rowferry.core.tally import Cause
-from rowferry.runner.summary import Summary
-from rowferry.runner.wording import count_of_rows, for_shell, short
-from rowferry.store.directory import RunDirectory
-from rowferry.store.home import latest_run
+from rowferry.run.summary import Summary
+from rowferry.run.wording import count_of_rows, for_shell, short
+from rowferry.state.directory import RunDirectory
+from rowferry.state.home import latest_run
 
 SHOWN_CAUSES = 8
 _HEADLINES = {

@@ -7,7 +7,7 @@ import click
 
 from rowferry.cli.parameters import PATH, input_option, job_argument, json_option, load
 from rowferry.cli.terminal import print_json, printable, say
-from rowferry.runner.wording import count_of_rows
+from rowferry.run.wording import count_of_rows
 
 
 @click.command()
@@ -24,9 +24,9 @@ def demo() -> None:
 @click.option("--output", "-o", type=PATH, default="job.yaml", help="The job file to write; by default job.yaml.")
 def init(data: Path, curl: str | None, output: Path) -> None:
     """Write a commented job file for a data file."""
-    from rowferry.cli.init import init
+    from rowferry.init.writer import init
 
-    init(data, curl, output)
+    init(data, curl, output, say)
 
 
 @click.command()
@@ -35,9 +35,9 @@ def init(data: Path, curl: str | None, output: Path) -> None:
 @json_option
 def validate(job_file: Path, input_file: str | None, as_json: bool) -> None:
     """Check a job and build every row's request, with no network."""
-    from rowferry.runner import rehearse
-    from rowferry.runner.inputs import Given
-    from rowferry.runner.loop import run_to_end
+    from rowferry.run import rehearse
+    from rowferry.run.inputs import Given
+    from rowferry.run.loop import run_to_end
 
     job = load(job_file)
     found = run_to_end(rehearse.validate(job, Given(input_file), say))
@@ -56,7 +56,7 @@ def validate(job_file: Path, input_file: str | None, as_json: bool) -> None:
 @json_option
 def state(job_file: Path, reset: bool, as_json: bool) -> None:
     """Show or reset what a job remembers."""
-    from rowferry.runner import remembered
+    from rowferry.run import remembered
 
     job = load(job_file)
     if reset:

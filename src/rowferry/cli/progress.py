@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from rowferry.cli.terminal import COLOURS, duration, printable, say
-from rowferry.runner.summary import Snapshot, Summary
+from rowferry.run.summary import Snapshot, Summary
 
 PLAIN_SECONDS = 5.0
 VERBOSE_SECONDS = 1.0

@@ -16,10 +16,10 @@ from rowferry.core.rows import FAILED, UNKNOWN, Verdict
 from rowferry.core.tally import Cause, cause_of
 from rowferry.core.times import from_epoch
 from rowferry.core.values import Record, from_json, to_text
-from rowferry.runner import review
-from rowferry.runner.monitor import Sample
-from rowferry.store.directory import RunDirectory
-from rowferry.store.disk import replace_file
+from rowferry.run import review
+from rowferry.run.monitor import Sample
+from rowferry.state.directory import RunDirectory
+from rowferry.state.disk import replace_file
 
 MAX_SPANS = 400
 SHOWN_ROWS = 25

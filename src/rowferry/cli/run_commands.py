@@ -10,13 +10,13 @@ import click
 
 from rowferry.cli.parameters import PATH, input_option, job_argument, json_option, load
 from rowferry.cli.terminal import print_json, printable, say
-from rowferry.runner.wording import count_of_rows, short
+from rowferry.run.wording import count_of_rows, short
 
 if TYPE_CHECKING:
     from rowferry.job.job import Job
-    from rowferry.runner.options import Options
-    from rowferry.runner.summary import Summary
-    from rowferry.store.directory import RunDirectory
+    from rowferry.run.options import Options
+    from rowferry.run.summary import Summary
+    from rowferry.state.directory import RunDirectory
 
 DEFAULT_LANES = 4
 
@@ -34,8 +34,8 @@ def _cluster_session(*parts: Any) -> Any:
 
 
 def _directory(run_dir: Path | None) -> "RunDirectory":
-    from rowferry.store.directory import RunDirectory
-    from rowferry.store.home import latest_run
+    from rowferry.state.directory import RunDirectory
+    from rowferry.state.home import latest_run
 
     return RunDirectory(run_dir or latest_run(Path.cwd()))
 
@@ -46,7 +46,7 @@ def _carry_out(
     from rowferry.cli.ending import describe, exit_code
     from rowferry.cli.progress import Display
     from rowferry.cli.signals import Signals
-    from rowferry.runner.loop import run_to_end
+    from rowferry.run.loop import run_to_end
 
     if as_json and job.spec.output and job.spec.output.file == "-":
         raise click.UsageError(
@@ -86,9 +86,9 @@ def _carry_out(
 @_verbose
 def run(job_file: Path, dry_run: bool, input_file: str | None, as_json: bool, verbose: bool, **settings: Any) -> None:
     """Run a job, or continue its unfinished run."""
-    from rowferry.runner.begin import start
-    from rowferry.runner.inputs import Given
-    from rowferry.runner.options import Options
+    from rowferry.run.begin import start
+    from rowferry.run.inputs import Given
+    from rowferry.run.options import Options
 
     if settings["again"] and settings["skip_sent"]:
         raise click.UsageError("--again sends rows that were sent before, and --skip-sent skips them. Choose one.")
@@ -104,8 +104,8 @@ def run(job_file: Path, dry_run: bool, input_file: str | None, as_json: bool, ve
     if not dry_run:
         _carry_out(job, options, lambda: start(job, options), as_json, verbose)
         return
-    from rowferry.runner import rehearse
-    from rowferry.runner.loop import run_to_end
+    from rowferry.run import rehearse
+    from rowferry.run.loop import run_to_end
 
     options.on_message = say
     show = (lambda text: click.echo(printable(text))) if sys.stdout.isatty() else print
@@ -128,8 +128,8 @@ def resume(
     verbose: bool,
 ) -> None:
     """Go on with a run: by default the latest under this folder."""
-    from rowferry.runner import begin
-    from rowferry.runner.options import Options
+    from rowferry.run import begin
+    from rowferry.run.options import Options
 
     directory, options = _directory(run_dir), Options(concurrency=concurrency)
     job = load(job_file or begin.job_file_of(directory), bool(directory.record.lanes))
@@ -143,7 +143,7 @@ def resume(
 def status(run_dir: Path | None, as_json: bool, verbose: bool) -> None:
     """Show how a run stands, live or finished."""
     from rowferry.cli.ending import describe
-    from rowferry.runner import review
+    from rowferry.run import review
 
     summary = review.status(_directory(run_dir))
     if as_json:
@@ -169,7 +169,7 @@ def status(run_dir: Path | None, as_json: bool, verbose: bool) -> None:
 )
 def export(run_dir: Path | None, only: tuple[str, ...], output: Path | None) -> None:
     """Write a run's failed, unknown or unprocessed rows to a file that `run --input` takes."""
-    from rowferry.runner import review
+    from rowferry.run import review
 
     target = None if output in (None, Path("-")) else output
     count = review.export(_directory(run_dir), set(only), target)
@@ -193,7 +193,7 @@ def worker(allow_env: tuple[str, ...], max_lanes: int) -> None:
     from rowferry.cli.signals import Signals
     from rowferry.cluster.worker import serve
     from rowferry.core.protocols import Stop
-    from rowferry.runner.loop import run_to_end
+    from rowferry.run.loop import run_to_end
 
     stop, names = Stop(), [name.strip() for names in allow_env for name in names.split(",")]
     with Signals(stop).handled():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from rowferry.core.protocols import Stop
-from rowferry.store.directory import RunDirectory
+from rowferry.state.directory import RunDirectory
 
 FORCE_SECONDS = 2.0
 

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from rowferry.core.errors import JobError
+from rowferry.core.secrets import Secrets, names_credential
 from rowferry.core.values import to_json
-from rowferry.job.document import Document, Place
+from rowferry.job.document import Document
 from rowferry.job.job import Job
-from rowferry.job.secrets import Environment, Secrets, names_credential
+from rowferry.template.environment import Environment
+from rowferry.template.place import Place
 
 _PASSWORD_IN_URL = re.compile(r'://[^/:@\s"]*:[^/\s"{]+@|[?&](?:ssl)?password=[^{&"]')
 _IN_AUTH = ("bearer", "password", "client_secret", "refresh_token")

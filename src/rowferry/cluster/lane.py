@@ -18,14 +18,14 @@ from rowferry.job.document import Document
 from rowferry.job.fingerprint import hosts_fingerprint
 from rowferry.job.inputs import LevelPlan
 from rowferry.job.job import Job
-from rowferry.runner.inputs import STDIN, Given, Inputs
-from rowferry.runner.mover import Mover
-from rowferry.runner.options import Options
-from rowferry.runner.outside import Outside
-from rowferry.store.lane import ATTEMPT_BITS, OwnedLane
-from rowferry.store.postgres import Postgres
-from rowferry.store.run_store import RunStore
-from rowferry.store.sent import KeyMemory
+from rowferry.run.inputs import STDIN, Given, Inputs
+from rowferry.run.mover import Mover
+from rowferry.run.options import Options
+from rowferry.run.outside import Outside
+from rowferry.state.lane import ATTEMPT_BITS, OwnedLane
+from rowferry.state.postgres import Postgres
+from rowferry.state.run_store import RunStore
+from rowferry.state.sent import KeyMemory
 
 WATCH_SECONDS = 0.05
 REPORT_SECONDS = 0.5

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from rowferry.core.rate import SLOW_RATE, Pace
 from rowferry.http.limiter import Limiter
-from rowferry.store.database import Database
+from rowferry.state.database import Database
 
 LEASE_SECONDS = 0.025
 VOID_SECONDS = 0.025

@@ -7,8 +7,8 @@ from xxhash import xxh3_64_intdigest
 
 from rowferry.core.reading import Partition
 from rowferry.job.job import Job
-from rowferry.store.directory import RunRecord
-from rowferry.store.partitions import Routes
+from rowferry.state.directory import RunRecord
+from rowferry.state.partitions import Routes
 
 COMMAND_LANE = 0
 

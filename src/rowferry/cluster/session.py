@@ -9,13 +9,13 @@ from rowferry.cluster.workflow import RunWorkflow, connect, task_queue
 from rowferry.core.errors import Halt, JobError
 from rowferry.core.values import to_json
 from rowferry.engine.intake import Intake
-from rowferry.runner.inputs import Inputs
-from rowferry.runner.options import Options
-from rowferry.runner.session import Session
-from rowferry.store.directory import RunDirectory
-from rowferry.store.lane import ATTEMPT_BITS
-from rowferry.store.memory import Memory
-from rowferry.store.run_store import RunStore
+from rowferry.run.inputs import Inputs
+from rowferry.run.options import Options
+from rowferry.run.session import Session
+from rowferry.state.directory import RunDirectory
+from rowferry.state.lane import ATTEMPT_BITS
+from rowferry.state.memory import Memory
+from rowferry.state.run_store import RunStore
 
 from temporalio.client import WorkflowExecutionStatus  # isort: skip (after our own modules, which say what to install)
 from temporalio.service import RPCError  # isort: skip

@@ -10,9 +10,9 @@ from rowferry.cluster.lane import work_lane
 from rowferry.cluster.workflow import LANE_ACTIVITY, RunWorkflow, connect, task_queue
 from rowferry.core.errors import RowferryError
 from rowferry.core.protocols import Stop
-from rowferry.runner.loop import in_background
-from rowferry.store.lane import ATTEMPT_BITS
-from rowferry.store.postgres import Postgres, UnknownRun, database_url
+from rowferry.run.loop import in_background
+from rowferry.state.lane import ATTEMPT_BITS
+from rowferry.state.postgres import Postgres, UnknownRun, database_url
 
 from temporalio import activity  # isort: skip (after our own modules, which say what to install)
 from temporalio.exceptions import ApplicationError  # isort: skip

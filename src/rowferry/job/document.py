@@ -15,8 +15,7 @@ import webencodings
 from rowferry.core.errors import JobError, nearest
 from rowferry.core.values import exact_number
 from rowferry.job.spec import Spec
-
-Place = tuple[str | int, ...]
+from rowferry.template.place import Place, dotted
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 50
@@ -37,10 +36,6 @@ _TYPE_NAMES = {
     "array": "a list",
     "null": "nothing",
 }
-
-
-def dotted(place: Place) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
 
 
 class Document:

@@ -8,12 +8,12 @@ from urllib.parse import parse_qsl, urlsplit
 import msgspec
 
 from rowferry.core.retry import IDEMPOTENT
+from rowferry.core.secrets import SECRET_LENGTH, names_credential
 from rowferry.core.values import to_sorted_json
 from rowferry.job import spec
 from rowferry.job.inputs import ConnectorPlan, is_credential, leaves
 from rowferry.job.job import Job
 from rowferry.job.request import RequestPlan
-from rowferry.job.secrets import SECRET_LENGTH, names_credential
 
 _MAY_BE_SECRET = re.compile(
     r"(^|_)(tok|token|key|pass|pw|auth|creds?|\w*hook|sig|session|jwt|bearer|pat)\d*(_|$)", re.I

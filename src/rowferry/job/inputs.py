@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from rowferry.core.cursor import Cursor, TokenCursor, ValueCursor, WindowCursor, rank
 from rowferry.core.errors import ReadError
+from rowferry.core.secrets import Secrets, names_credential
 from rowferry.core.values import OMIT, Missing, Record
 from rowferry.job import spec
-from rowferry.job.document import Document, Place
-from rowferry.job.expression import Evaluate
+from rowferry.job.document import Document
 from rowferry.job.request import REPLY_NAMES, RequestPlan
-from rowferry.job.secrets import Secrets, names_credential
-from rowferry.job.template import Compiler
+from rowferry.template.compiler import Compiler
+from rowferry.template.expression import Evaluate
+from rowferry.template.place import Place
 
 DEFAULT_STREAM = "input"
 ROW_NAMES = ("row", "row_number", "stream")

@@ -10,14 +10,15 @@ from msgspec import UNSET
 
 from rowferry.core import retry
 from rowferry.core.errors import JobError, RowError
+from rowferry.core.secrets import Secrets
 from rowferry.core.values import OMIT
 from rowferry.job import spec
 from rowferry.job.document import Document
-from rowferry.job.expression import Evaluate, Names
 from rowferry.job.inputs import ROW_NAMES, StreamPlan, plan_streams
 from rowferry.job.request import REPLY_NAMES, RequestPlan, compile_rules
-from rowferry.job.secrets import Environment, Secrets
-from rowferry.job.template import Compiler
+from rowferry.template.compiler import Compiler
+from rowferry.template.environment import Environment
+from rowferry.template.expression import Evaluate, Names
 
 Fields = dict[str | None, bool]
 """Fields that a job reads, in order, and whether each must be there. None is the whole value."""
@@ -152,6 +153,7 @@ class Job:
             raise self.document.error(("batch",), 'no request holds the rows. Put "{{ items }}" in the body.')
         if batch.match_key and not self.keyed:
             raise self.document.error(("batch", "match_key"), "this needs `input.key`, to match against.")
+        self.secrets.add_literals(batch.item, ("batch", "item"))
         self.item_compiler = self._request_compiler(self._row_names)
         evaluate = self.item_compiler.value(
             "{{ row }}" if batch.item is UNSET else batch.item, ("batch", "item")

@@ -5,12 +5,12 @@ from typing import Any
 
 from rowferry.core.errors import RowError
 from rowferry.core.reading import Page
+from rowferry.core.secrets import names_credential
 from rowferry.core.values import Missing, to_json
-from rowferry.job.expression import Expression, Names
 from rowferry.job.fingerprint import what_is_sent
 from rowferry.job.job import Job, fields_of
 from rowferry.job.request import REPLY_NAMES, RequestPlan
-from rowferry.job.secrets import names_credential
+from rowferry.template.expression import Expression, Names
 
 
 class Rehearsal:

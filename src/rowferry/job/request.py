@@ -7,14 +7,14 @@ from typing import Any
 
 from rowferry.core.errors import RowError
 from rowferry.core.retry import IDEMPOTENT, KEYED, UNSAFE, Rule
+from rowferry.core.secrets import Secrets, names_credential
 from rowferry.core.values import OMIT, to_json, to_json_lines, to_text
 from rowferry.core.wire import METHODS, Grant, Request
 from rowferry.job import spec
-from rowferry.job.document import Place, dotted
-from rowferry.job.expression import Evaluate, Expression, Names, constant
-from rowferry.job.secrets import Secrets, names_credential
-from rowferry.job.template import Compiler, is_mapping
 from rowferry.job.url import UrlTemplate, encode_form
+from rowferry.template.compiler import Compiler, is_mapping
+from rowferry.template.expression import Evaluate, Expression, Names, constant
+from rowferry.template.place import Place, dotted
 
 REPLY_NAMES = frozenset({"status", "headers", "body", "links"})
 MAX_URL = 65_000
@@ -86,8 +86,6 @@ class RequestPlan:
         self._body = self._compile_body()
         for key in request.given("query", *_CONTENT_TYPES):
             secrets.add_literals(getattr(request, key), (*place, key))
-        if "items" in compiler.names:
-            secrets.add_literals(compiler.document.data["batch"].get("item"), ("batch", "item"))
         self._compile_headers()
         self.grant = self._compile_auth(make((), False))
         self.uses = compiler.names

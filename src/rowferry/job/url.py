@@ -9,9 +9,9 @@ from urllib.parse import quote, urljoin
 from rowferry.core.errors import RowError
 from rowferry.core.values import OMIT, to_text
 from rowferry.core.wire import origin_of
-from rowferry.job.document import Place, dotted
-from rowferry.job.expression import Evaluate, Expression, Names
-from rowferry.job.template import Compiler
+from rowferry.template.compiler import Compiler
+from rowferry.template.expression import Evaluate, Expression, Names
+from rowferry.template.place import Place, dotted
 
 BASE = "\0base"
 """Under this name is the address that a link in a reply came from."""

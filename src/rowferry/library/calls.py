@@ -15,12 +15,12 @@ from rowferry.core.rows import Block
 from rowferry.core.values import Record, from_json_lines, to_json
 from rowferry.job.job import Job
 from rowferry.library.threads import Awaiting, Blocking, Rows
-from rowferry.runner import begin, review
-from rowferry.runner.loop import in_background
-from rowferry.runner.options import Options
-from rowferry.runner.summary import Snapshot, Summary, trouble_of
-from rowferry.store.directory import RunDirectory
-from rowferry.store.home import Home, latest_run
+from rowferry.run import begin, review
+from rowferry.run.loop import in_background
+from rowferry.run.options import Options
+from rowferry.run.summary import Snapshot, Summary, trouble_of
+from rowferry.state.directory import RunDirectory
+from rowferry.state.home import Home, latest_run
 
 PathLike = str | os.PathLike[str]
 JobLike = PathLike | Mapping[str, Any]
@@ -194,7 +194,7 @@ async def resume_async(
 
 def validate(job: JobLike, **options: Unpack[ValidateOptions]) -> int | None:
     """Checks a job and builds every row's request, with no network. Gives the number of rows, if it can know it."""
-    from rowferry.runner import rehearse
+    from rowferry.run import rehearse
 
     host, settings = Blocking(), dict(options)
     loaded = _take_job(job, settings)

@@ -7,12 +7,12 @@ from typing import Any, Protocol, runtime_checkable
 
 import msgspec
 
-from rowferry.connectors.sources import BlockingSource
 from rowferry.core.errors import InputError, ReadError
 from rowferry.core.json_limits import TOO_DEEP, is_too_deep
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page, Partition
 from rowferry.core.values import Spelled, from_json
-from rowferry.runner.inputs import Given
+from rowferry.engine.sources import BlockingSource
+from rowferry.run.inputs import Given
 
 PAGE_SIZE = PAGE_ROWS // 2
 MAX_ROW_BYTES = 64 << 20

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from rowferry.core.errors import JobError
 from rowferry.core.protocols import Stop
 from rowferry.library.rows import Frozen, PulledRows, Source, from_source, frozen_rows, take_page, take_page_async
-from rowferry.runner.inputs import Given
-from rowferry.runner.loop import in_background, settle
+from rowferry.run.inputs import Given
+from rowferry.run.loop import in_background, settle
 
 T = TypeVar("T")
 Rows = Iterable[Any] | AsyncIterable[Any] | Source

@@ -1,0 +1,1 @@
+"""Airbyte, both ways."""

@@ -1,0 +1,1 @@
+"""An Airbyte source connector as a job's input."""

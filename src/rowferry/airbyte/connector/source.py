@@ -1,0 +1,208 @@
+"""An Airbyte source connector as a source: one partition that carries all its streams."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rowferry.airbyte.connector.config import Config
+from rowferry.airbyte.connector.process import Process
+from rowferry.airbyte.connector.progress import Progress, Sorter
+from rowferry.airbyte.connector.protocol import Described, Message, decode
+from rowferry.core.errors import JobError, ReadError, nearest
+from rowferry.core.reading import Page, Partition, TokenRefused
+from rowferry.core.values import from_json, to_json
+from rowferry.http.oauth2 import Vault
+from rowferry.job.inputs import ConnectorPlan
+from rowferry.job.job import Job
+
+SHOWN_CHARACTERS = 2000
+KEPT_LINES = 200
+
+
+class _Call:
+    """One command of the connector, and what it says beside its answer."""
+
+    def __init__(self, action: str, plan: ConnectorPlan, folder: Path, config: Config, **files: Any) -> None:
+        command = [*plan.command, action]
+        if action != "spec":
+            command += ["--manifest-path", plan.manifest] if plan.manifest else []
+            files = {"config": config.current, **files}
+        self._action, self._config = action, config
+        self._process = Process(command, folder, files, plan.silence_seconds)
+        self.logs: deque[str] = deque(maxlen=None if action == "read" else KEPT_LINES)
+        self.error = self._last_words = ""
+
+    async def messages(self) -> AsyncGenerator[tuple[list[Message], int], None]:
+        async with aclosing(self._process.output()) as output:
+            async for lines, errors in output:
+                if text := errors.decode(errors="replace").strip():
+                    self.logs.append(text)
+                    self._last_words = text
+                messages = decode(lines)
+                for message in messages:
+                    if not message.record:
+                        self._note(message)
+                yield messages, len(lines)
+
+    async def answer(self) -> Message | None:
+        found = None
+        async with aclosing(self.messages()) as chunks:
+            async for messages, _ in chunks:
+                found = next((message for message in messages if message.spec or message.catalog), found)
+        return found
+
+    def check(self, trouble: str | None) -> None:
+        if how := self._process.failure or trouble:
+            said = self._config.mask(self.error) or self._config.mask(self._last_words).rpartition("\n")[2]
+            why = " ".join(said.split())[:600].rstrip(".")
+            raise ReadError(f"the connector's `{self._action}` {how}{f': {why}' if why else ''}.")
+
+    def log_pages(self) -> list[Page]:
+        text = self._config.mask("\n".join(self.logs))
+        self.logs.clear()
+        lines = [f"connector: {line[:SHOWN_CHARACTERS]}" for line in text.splitlines() if line.strip()]
+        return [Page(rows=[], message="\n".join(lines))] if lines else []
+
+    def _note(self, message: Message) -> None:
+        if (log := message.log) and log.level not in ("DEBUG", "TRACE"):
+            self.logs.append(log.message if log.level == "INFO" else f"{log.level}: {log.message}")
+        elif message.trace and (error := message.trace.error):
+            text = " ".join(dict.fromkeys(filter(None, (error.message, error.internal_message))))
+            self.logs.append(f"ERROR: {text}")
+            self.error = self.error or text
+        elif message.control and message.control.changed:
+            self._config.replace(message.control.changed.config)
+
+
+class ConnectorSource:
+    def __init__(self, job: Job, plan: ConnectorPlan, vault: Vault, check: Callable[[str, bool], None]) -> None:
+        """`check` hears of each stream, and whether it is incremental, before anything is read."""
+        self._job, self._plan, self._check = job, plan, check
+        self._config = Config(plan.config, job.secrets, vault, job.name)
+        self._left_out: set[str] = set()
+        self._failures: list[str] = []
+        """Why those streams are left out, while the others are read again."""
+
+    async def pages(self, partition: Partition) -> AsyncGenerator[Page, None]:
+        try:
+            async with aclosing(self._pages(partition)) as pages:
+                async for page in pages:
+                    yield page
+        except (JobError, ReadError) as error:
+            # A run that has read something is halted, not refused, so that it keeps what it has.
+            if isinstance(error, ReadError) or partition.highest is not None:
+                raise ReadError(self._config.mask(" Then ".join([*self._failures, str(error)]))) from None
+            raise JobError(self._config.mask(f"{self._job.name}: {error}")) from None
+
+    async def _pages(self, partition: Partition) -> AsyncGenerator[Page, None]:
+        actions = ["spec", "discover"] if self._config.needs_spec else ["discover"]
+        calls = [self._call(action) for action in actions]
+        answers = await asyncio.gather(*(call.answer() for call in calls), return_exceptions=True)
+        if isinstance(answers[0], Message) and answers[0].spec:
+            self._config.learn(answers[0].spec.schema)
+        for call, answer in zip(calls, answers, strict=True):  # only now can their logs be masked
+            for page in call.log_pages():
+                yield page
+            if isinstance(answer, BaseException):
+                raise answer
+            call.check(None if answer else "gave no answer")
+        assert isinstance(answer, Message)
+        streams = self._choose(answer.catalog.streams if answer.catalog else [])
+        first = self._stored(partition.state)
+        if first.states and first.config not in ("", self._config.digest()) and not self._failures:
+            why = "The connector's config has changed, and this run goes on from the state of the old one."
+            yield Page(rows=[], message=f"{why} If it now selects other data, read all of that with --again.")
+        progress = self._stored(partition.highest)
+        if progress.config != self._config.digest():
+            if progress.config:
+                yield Page(rows=[], message="The connector's config has changed, so this run reads from its start.")
+            progress = self._stored(partition.state)
+            progress.config = self._config.digest()
+        for name, (described, _) in streams.items():
+            self._admit(name, described, progress)
+            yield Page(rows=[], stream=name)
+        streams = {name: stream for name, stream in streams.items() if name not in self._left_out}
+        while left := {name: stream for name, stream in streams.items() if name not in progress.finished}:
+            sorter = Sorter({name: described for name, (described, _) in left.items()}, progress, first.states)
+            catalog = [self._configured(*stream, name in progress.incremental) for name, stream in left.items()]
+            try:
+                async with aclosing(self._read(sorter, catalog)) as pages:
+                    async for page in pages:
+                        yield page
+            except ReadError as error:
+                if not (spared := sorter.spared()):
+                    raise
+                # Held rows are released all together, so the failed stream's must be discarded with the others'.
+                self._left_out |= left.keys() - spared
+                self._failures.append(str(error))
+                raise TokenRefused(f"a stream failed, and {', '.join(sorted(spared))} can go on without it") from None
+            for name in sorter.rewound:
+                why = "the connector gave nothing after a state from the middle of it"
+                yield Page(rows=[], message=f"{name}: {why}, so it is read again from where this run began.")
+        if self._failures:
+            raise ReadError(self._failures.pop())
+
+    async def _read(self, sorter: Sorter, catalog: list[dict[str, Any]]) -> AsyncGenerator[Page, None]:
+        state = sorter.state_file()
+        call = self._call("read", catalog={"streams": catalog}, **({"state": state} if state else {}))
+        async with aclosing(call.messages()) as chunks:
+            async for messages, size in chunks:
+                for page in (*call.log_pages(), *sorter.take(messages, size)):
+                    yield page
+        if unfinished := [name for name, status in sorter.statuses.items() if status != "COMPLETE"]:
+            call.check(f"left {', '.join(unfinished)} INCOMPLETE")
+        call.check("reported an error" if call.error and len(sorter.statuses) < len(catalog) else None)
+        for page in sorter.finish():
+            yield page
+
+    def _call(self, action: str, **files: Any) -> _Call:
+        return _Call(action, self._plan, self._job.folder, self._config, **files)
+
+    def _stored(self, value: Any) -> Progress:
+        """It was loaded before the spec said which values are secret, so those are still concealed."""
+        try:
+            return msgspec.convert(from_json(self._job.secrets.reveal(to_json(value or {}).decode())), Progress)
+        except msgspec.DecodeError:
+            raise JobError("its position is not a connector's. Use `rowferry state --reset`.") from None
+
+    def _choose(self, catalog: list[dict[str, Any]]) -> dict[str, tuple[Described, dict[str, Any]]]:
+        try:
+            described = msgspec.convert(catalog, list[Described])
+        except msgspec.ValidationError as error:
+            raise ReadError(f"the connector's catalog cannot be read ({error}). Try another version of it.") from None
+        uses = Counter(each.name for each in described)
+        names = [f"{each.namespace}.{each.name}" if uses[each.name] > 1 else each.name for each in described]
+        found = dict(zip(names, zip(described, catalog, strict=True), strict=True))
+        if not found:
+            raise ReadError("the connector has no streams. Check input.airbyte.config.")
+        for name in self._plan.spec.streams or ():
+            if name not in found:
+                hint = f"{nearest(name, found)} It has: {', '.join(names)[:SHOWN_CHARACTERS]}."
+                raise JobError(f"input.airbyte.streams: the connector has no stream '{name}'.{hint}")
+        return {name: found[name] for name in self._plan.spec.streams or found}
+
+    def _admit(self, name: str, described: Described, progress: Progress) -> None:
+        incremental = described.is_incremental and not self._plan.spec.full_refresh
+        if name in progress.incremental and not incremental:
+            raise JobError(
+                f"the stream '{name}' was read incrementally, and would now be read whole. "
+                "Use `rowferry state --reset` to start it afresh."
+            )
+        self._check(name, incremental)
+        if incremental:
+            progress.lowest.setdefault(name, None)
+            progress.incremental = sorted({*progress.incremental, name})
+
+    def _configured(self, described: Described, whole: dict[str, Any], incremental: bool) -> dict[str, Any]:
+        return {
+            "stream": whole,
+            "sync_mode": "incremental" if incremental else "full_refresh",
+            "destination_sync_mode": "append" if incremental else "overwrite",
+            "cursor_field": described.default_cursor_field or [],
+            "primary_key": whole.get("source_defined_primary_key") or [],
+        }

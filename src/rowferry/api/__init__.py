@@ -1,0 +1,1 @@
+"""HTTP APIs as a source and as a target: pages, steps and batches."""

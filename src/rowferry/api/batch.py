@@ -1,0 +1,186 @@
+"""The API sink, many rows to a request, with a result for each."""
+
+from itertools import repeat
+from typing import Any
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from rowferry.api.sender import RowSender, names_of
+from rowferry.core import retry
+from rowferry.core.errors import Halt, RowError
+from rowferry.core.protocols import Desk, Stop
+from rowferry.core.recovery import share_of
+from rowferry.core.retry import Breaker
+from rowferry.core.rows import FAILED, FRESH, SKIPPED, UNKNOWN, Unit, Verdict
+from rowferry.core.values import Missing, to_text
+from rowferry.core.wire import Reply
+from rowferry.http.caller import Caller
+from rowferry.http.judge import Refusal
+from rowferry.job.job import Job
+from rowferry.template.expression import Names
+
+
+class _Unmatched(Exception):
+    pass
+
+
+class BatchSender(RowSender):
+    def __init__(self, job: Job, caller: Caller, run_id: str, breaker: Breaker, stop: Stop) -> None:
+        super().__init__(job, caller, run_id, breaker, stop)
+        assert job.spec.batch and job.item
+        self.batch_size, self._item = job.spec.batch.size, job.item
+        self._item_is_row = job.spec.batch.item is UNSET
+
+    async def deliver(self, unit: Unit, desk: Desk) -> None:
+        halves: list[Unit] = []
+        while True:
+            if unit.progress.batch and self._steps.carries_rows_from(unit.progress.step):
+                unit.progress = replace(unit.progress, batch=0, batch_size=0)  # sent anew, its rows have new places
+            items = self._items(unit, desk)
+            if unit.rows:
+                names: Names = {"items": items, "stream": unit.rows[0].stream}
+                sent_at = self._caller.clock.monotonic()
+                answer = await self._steps.run(unit, names, desk)
+                if not isinstance(answer, Refusal):
+                    if await self._settle_items(unit, names, answer, sent_at, desk):
+                        continue
+                elif self._refuse_or_split(unit, answer, halves, desk):
+                    continue
+            if not halves:
+                return
+            half = halves.pop()
+            unit.rows, unit.progress, unit.intent = half.rows, half.progress, False
+
+    def _items(self, unit: Unit, desk: Desk) -> list[Any]:
+        """Builds the items, and fails the rows that have none, so that places in the batch match its rows."""
+        if self._item_is_row:
+            return [row.data for row in unit.rows]
+        items, rows = [], []
+        now = int(self._caller.clock.wall())
+        for row in unit.rows:
+            try:
+                item = self._item(names_of(row) | {"now": now})
+            except RowError as error:
+                verdict = Verdict(FAILED, "invalid_row", self._caller.error_text(str(error)))
+                desk.finish([self._refused(row, verdict, row.past.progress, -1)])
+            else:
+                items.append(item)
+                rows.append(row)
+        if len(rows) < len(unit.rows):
+            unit.rows = rows
+            desk.note(unit)
+        return items
+
+    def _refuse_or_split(self, unit: Unit, refusal: Refusal, halves: list[Unit], desk: Desk) -> bool:
+        """Whether the unit is now the first half of what it was."""
+        retries = unit.progress.retries
+        if refusal.action == retry.SPLIT:
+            unit.progress = replace(unit.progress, retries=0) if unit.progress.applied else FRESH
+            if len(unit.rows) > 1:
+                desk.note(unit)
+                middle = (len(unit.rows) + 1) // 2
+                halves.append(Unit(unit.rows[middle:], unit.progress))
+                unit.rows = unit.rows[:middle]
+                return True
+        desk.finish(
+            [self._refused(row, refusal.verdict, share_of(unit, at), retries) for at, row in enumerate(unit.rows)]
+        )
+        self._count_refusal(refusal.verdict)
+        return False
+
+    async def _settle_items(self, unit: Unit, names: Names, reply: Reply | None, sent_at: float, desk: Desk) -> bool:
+        """Gives each row its result. Whether some must go again, which the unit then holds."""
+        status, progress = reply.status if reply else None, unit.progress
+        if self._job.results is None:
+            seen = [names | names_of(row) for row in unit.rows] if self._output else repeat(names)
+            desk.finish(list(map(self._succeeded, unit.rows, repeat(status), repeat(progress), seen)))
+            self._breaker.succeeded()
+            return False
+        # For a row with no result, the last step is in doubt, and `--retry unknown` sends it again.
+        unit.progress = replace(progress, applied=tuple(step for step in progress.applied if step != progress.step))
+        rewound = self._steps.rewound(progress)
+        try:
+            matched = self._match(unit, names)
+        except (_Unmatched, RowError) as error:
+            verdict = Verdict(UNKNOWN, "no_result", self._caller.error_text(str(error)), status)
+            return self._refuse_or_split(unit, Refusal(verdict, retry.MAYBE_APPLIED), [], desk)
+        results, again, asked = [], [], {}
+        for index, (row, found) in enumerate(zip(unit.rows, matched, strict=True)):
+            names.update(names_of(row))
+            action, message, wait = self._judge_item(found, names)
+            if action == retry.SUCCEED:
+                results.append(self._succeeded(row, status, progress, names))
+            elif action in (retry.THROTTLE, retry.STOP) or (
+                action == retry.RETRY and progress.retries + 1 < self._caller.policy.max_attempts
+            ):
+                again.append(row)
+                asked[action] = (message, wait)
+            elif action == retry.MAYBE_APPLIED:
+                verdict = Verdict(UNKNOWN, "no_result", message, status)
+                results.append(self._refused(row, verdict, share_of(unit, index), progress.retries))
+            else:
+                verdict = Verdict(
+                    SKIPPED if action == retry.SKIP else FAILED, "rule", message, status, action == retry.RETRY
+                )
+                results.append(self._refused(row, verdict, rewound, progress.retries))
+        desk.finish(results)
+        if results and not again and all(result.outcome == UNKNOWN for result in results):
+            self._count_refusal(verdict)
+        else:
+            self._breaker.succeeded()
+        if again:
+            unit.rows = again
+            unit.progress = replace(
+                rewound, retries=progress.retries + (retry.RETRY in asked), round=progress.round + 1
+            )
+            desk.note(unit)
+            await self._before_going_again(unit, asked, reply, sent_at)
+        return bool(again)
+
+    async def _before_going_again(
+        self, unit: Unit, asked: dict[str, tuple[str, float | None]], reply: Reply | None, sent_at: float
+    ) -> None:
+        if retry.STOP in asked:
+            raise Halt(f"a rule says stop: {asked[retry.STOP][0]}")
+        if retry.THROTTLE in asked and reply:
+            if unit.progress.round > 1000:
+                raise Halt("the server has throttled the same rows of a batch 1,000 times.")
+            gate = self._caller.gate(self._steps.steps[-1][1], reply.url)
+            self._caller.throttle(gate, sent_at, reply, asked[retry.THROTTLE][1], unit)
+        wait = asked.get(retry.RETRY, ("", None))[1]
+        await self._caller.back_off(unit, unit.progress.round, wait or 0)
+
+    def _judge_item(self, found: list[Any], names: Names) -> tuple[str, str, float | None]:
+        if not found:
+            return retry.MAYBE_APPLIED, "The reply has no result for this row (see batch.results).", None
+        try:
+            for names["result"] in found:
+                rule = retry.first_match(self._job.item_rules, 200, names)
+                if rule and rule.then != retry.SUCCEED:
+                    message, wait = rule.outcome(names)
+                    return rule.then, self._caller.error_text(message or to_text(names["result"])), wait
+        except RowError as error:
+            return retry.MAYBE_APPLIED, self._caller.error_text(f"A rule could not be applied: {error}"), None
+        return retry.SUCCEED, "", None
+
+    def _match(self, unit: Unit, names: Names) -> list[list[Any]]:
+        """For each row, the results that speak of it."""
+        job, pinned = self._job, unit.progress.batch
+        assert job.results is not None
+        results = job.results(names)
+        if not isinstance(results, list):
+            raise _Unmatched(f"batch.results names no list in the reply: {to_text(names.get('body') or '')}")
+        places = [row.past.progress.batch_index for row in unit.rows] if pinned else range(len(unit.rows))
+        identify = job.match_key or job.match_index
+        if identify is None:
+            size = unit.progress.batch_size if pinned else len(unit.rows)
+            if len(results) != size:
+                raise _Unmatched(f"The reply has {len(results)} results for {size} rows. Use match_key or match_index.")
+            return [[results[place]] for place in places]
+        by_name: dict[str, list[Any]] = {}
+        for names["result"] in results:
+            named = identify(names)
+            for name in [] if isinstance(named, Missing) else named if isinstance(named, list) else [named]:
+                by_name.setdefault(to_text(name), []).append(names["result"])
+        return [by_name.get(str(name), []) for name in ([row.key for row in unit.rows] if job.match_key else places)]

@@ -1,1 +1,0 @@
-"""Sources and sinks: files, APIs and databases."""

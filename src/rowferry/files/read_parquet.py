@@ -1,0 +1,91 @@
+"""Reads Parquet, a few rows at a time."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rowferry.core.errors import InputError, missing_extra
+from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page
+from rowferry.core.values import Record
+from rowferry.files.input_file import InputFile
+from rowferry.files.plain_values import plain_column, row_maker, rows_per_page
+from rowferry.files.read_header import spell_columns
+
+_SAMPLE_ROWS = 16
+
+
+def import_pyarrow() -> Any:
+    # Arrow's own allocator keeps 40 MB more, and is no faster here. Only this setting reaches all of Arrow.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise missing_extra("Parquet", "parquet") from None
+    return pyarrow
+
+
+def read_parquet(file: InputFile) -> Iterator[Page]:
+    arrow = import_pyarrow()
+    with file.seekable() as stream:
+        try:
+            yield from _pages(arrow.parquet.ParquetFile(stream, buffer_size=PAGE_BYTES, pre_buffer=False), file, arrow)
+        except (arrow.ArrowException, OSError, ValueError, OverflowError, KeyError) as error:
+            raise InputError(f"{file.origin} cannot be read as Parquet ({error}). Export it again.") from None
+
+
+def _pages(parquet: Any, file: InputFile, arrow: Any) -> Iterator[Page]:
+    written = parquet.schema_arrow.names
+    names = spell_columns(written, file, file.origin) if written else []
+    if names.count("") > 1:
+        raise InputError(f"{file.origin} has several columns with no name. Name them, and export it again.")
+    make_rows = row_maker({name: place for place, name in enumerate(names)})
+
+    def batches(size: int) -> Iterator[list[Record]]:
+        for batch in parquet.iter_batches(size, use_threads=False):
+            if rows := make_rows(zip(*[_values(column, arrow) for column in batch.columns], strict=True)):
+                yield rows
+
+    page_rows = _rows_per_page_as_stored(parquet.metadata)
+    # A text that repeats is stored once, so rows can be far larger than the file says.
+    if sample := next(batches(min(page_rows, _SAMPLE_ROWS)), None):
+        first = 1
+        for rows in batches(min(page_rows, rows_per_page(sample))):
+            yield Page(rows=rows, columns=names, lines=range(first, first + len(rows)))
+            first += len(rows)
+
+
+def _rows_per_page_as_stored(metadata: Any) -> int:
+    size = sum(metadata.row_group(index).total_byte_size for index in range(metadata.num_row_groups))
+    return int(max(1, min(PAGE_ROWS, PAGE_BYTES * metadata.num_rows // max(size, 1))))
+
+
+def _values(column: Any, arrow: Any) -> Sequence[Any]:
+    kind = column.type
+    if "float" in str(kind):
+        # By way of text, or 0.1 would become 0.10000000149011612.
+        for step in (arrow.string(), arrow.float64()):
+            column = column.cast(_replace_float32(kind, step, arrow))
+    elif arrow.types.is_timestamp(kind) and kind.unit == "ns":
+        try:
+            column = column.cast(arrow.timestamp("us", kind.tz))
+        except arrow.ArrowInvalid:  # Python's datetime has no room for nanoseconds.
+            return [text and _iso_time(text) for text in column.cast(arrow.string()).to_pylist()]
+    return plain_column(column.to_pylist(maps_as_pydicts="strict") if "map<" in str(kind) else column.to_pylist())
+
+
+def _replace_float32(kind: Any, new: Any, arrow: Any) -> Any:
+    types = arrow.types
+    if types.is_struct(kind):
+        return arrow.struct([field.with_type(_replace_float32(field.type, new, arrow)) for field in kind])
+    if types.is_map(kind):
+        return arrow.map_(kind.key_type, _replace_float32(kind.item_type, new, arrow))
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        return arrow.large_list(_replace_float32(kind.value_type, new, arrow))
+    return new if types.is_float32(kind) else kind
+
+
+def _iso_time(text: str) -> str:
+    """Arrow's spelling of a time, changed to Python's."""
+    return re.sub(r"([-+]\d\d)(\d\d)$", r"\1:\2", text.replace(" ", "T").replace("Z", "+00:00"))

@@ -1,0 +1,1 @@
+"""`rowferry init`: a first job from a data file and a sample request."""

@@ -1,0 +1,234 @@
+"""`validate` and `--dry-run`: the preflight, and the requests themselves, with no network and nothing stored."""
+
+import random
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing, closing
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rowferry.api.batch import BatchSender
+from rowferry.api.sender import RowSender
+from rowferry.core import retry
+from rowferry.core.cursor import Position
+from rowferry.core.errors import JobError, RowError
+from rowferry.core.protocols import Desk, Meter, Stop
+from rowferry.core.reading import Partition, names_for
+from rowferry.core.rows import SKIPPED, Block, Result, Row, Unit, Verdict
+from rowferry.core.values import OMIT
+from rowferry.core.wire import Grant, Reply, Request
+from rowferry.http.caller import Caller
+from rowferry.http.judge import Endpoint, Refusal
+from rowferry.http.limiter import Limiter
+from rowferry.http.oauth2 import OAuth2
+from rowferry.job.job import Job
+from rowferry.job.offline import Rehearsal
+from rowferry.run import history
+from rowferry.run.inputs import Given, Inputs
+from rowferry.run.options import Options
+from rowferry.run.outputs import check_output
+from rowferry.run.outside import REAL_CLOCK, Outside, make_caller
+from rowferry.run.preflight import Known, Screens
+from rowferry.run.streams import make_streams
+from rowferry.run.wording import count_of_rows
+from rowferry.state.home import Home
+from rowferry.state.memory import Memory
+
+
+class Validation(Struct):
+    """What `validate` found in a job that has no faults."""
+
+    rows: int | None
+    """None if the rows come from a server, which validation does not ask."""
+    filtered: int = 0
+
+
+async def _blocks(
+    inputs: Inputs, known: Known, strict: bool, say: Callable[[str], None], pack: bool
+) -> AsyncIterator[Block]:
+    with closing(Screens(inputs, known, strict=strict)) as screens:
+        for stream, plan in zip(make_streams(inputs, None, screens.make), inputs.job.streams, strict=True):
+            partition, screen = Partition(stream=stream.name, level=0, scope=stream.name), screens.make(plan)
+            screen.packs = pack
+            async with aclosing(stream.levels[-1].source.pages(partition)) as pages:
+                async for page in pages:
+                    if page.message:
+                        say(page.message)
+                    for block in screen.admit(page, partition, None):
+                        yield block
+            for block in screen.finish():
+                yield block
+        if screens.may_refuse and (refusal := screens.sent.refusal()):
+            say(f"Without --skip-sent or --again, `run` would refuse this input. {refusal}")
+
+
+async def validate(job: Job, given: Given, say: Callable[[str], None]) -> Validation:
+    job.need_target()
+    inputs = Inputs(job, given)
+    check_output(inputs)
+    async with AsyncExitStack() as stack:
+        make_caller(job, Home.beside(job.folder), Meter(), Outside(), stack)  # it reads the TLS files
+    if not inputs.whole:
+        await _first_reads(inputs)
+        return Validation(None)
+    rows = filtered = 0
+    async for block in _blocks(inputs, Known(), True, say, pack=False):
+        rows, filtered = rows + block.size, filtered + block.left_out
+    return Validation(rows + filtered, filtered)
+
+
+async def _first_reads(inputs: Inputs) -> list[Request]:
+    """Each stream's first request, where that needs no server's answer. Files of parents are read through."""
+    job, requests = inputs.job, []
+    caller = _DryCaller(job, lambda request: None)
+    with closing(Screens(inputs, Known(), strict=False)) as screens:
+        streams = make_streams(inputs, caller, screens.make)
+    for stream, plan in zip(streams, job.streams, strict=True):
+        partition: Partition | None = Partition(stream=stream.name, level=0, scope=stream.name)
+        plans = [None] * (len(stream.levels) - len(plan.levels)) + list(plan.levels)
+        for level, level_plan in zip(stream.levels, plans, strict=False):
+            if partition is None or inputs.replaced or (level_plan and not level_plan.file):
+                break
+            above, partition = partition, None
+            async for page in level.source.pages(above):
+                partition = partition or next(iter(level.children(page, above) if level.children else ()), None)
+        request = level_plan and level_plan.request
+        if partition and request and not inputs.replaced and "token" not in request.uses:
+            planned = (
+                stream.cursor.plan(partition, Position(), job.started_at)[0] if level_plan is plan.leaf else [partition]
+            )
+            try:
+                requests += [
+                    request.build(names_for(each) | {"page": OMIT, "now": job.started_at}) for each in planned[:1]
+                ]
+            except RowError as error:
+                raise JobError(f"{job.name}: {error}") from None
+    return requests
+
+
+async def dry_run(job: Job, options: Options, show: Callable[[str], None]) -> str:
+    """Shows what `run` would send or write, and gives a line that sums it up."""
+    job.need_target()
+    inputs, shown = Inputs(job, options.given), 0
+
+    def show_request(request: Request) -> None:
+        nonlocal shown
+        shown += 1
+        show(job.secrets.mask(_as_text(request)))
+
+    if not inputs.whole:
+        for request in await _first_reads(inputs):
+            show_request(request)
+        return "That is how a first run starts reading. What follows depends on the replies."
+    memory, known = _memory_for(inputs, options)
+    caller = _DryCaller(job, show_request)
+    sender = (BatchSender if job.spec.batch else RowSender)(job, caller, "dry run", retry.Breaker(True), Stop())
+    waiting: list[Row] = []
+    wanted = left_out = 0
+    async for block in _blocks(inputs, known, not options.skip_invalid, options.on_message, pack=True):
+        rows = [row for row in block.rows() if not row.past.verdict]
+        left_out += block.size - len(rows) + block.left_out
+        waiting += rows[: None if options.limit is None else max(options.limit - wanted, 0)]
+        wanted += len(rows)
+        if not job.steps:
+            show(b"".join(block.lines.splitlines(True)[: len(waiting)]).decode().rstrip("\n"))
+            waiting = []
+        while len(waiting) >= sender.batch_size:
+            await sender.deliver(Unit(waiting[: sender.batch_size]), _NoDesk())
+            del waiting[: sender.batch_size]
+    if waiting:
+        await sender.deliver(Unit(waiting), _NoDesk())
+    if memory:
+        memory.db.close()
+    skipped = f", and {left_out:,} would not" if left_out else ""
+    later = " Steps that need a reply are not shown." if caller.stopped_short else ""
+    return f"Dry run: {count_of_rows(wanted)} would go{skipped}. Nothing was sent or written.{later}"
+
+
+def _memory_for(inputs: Inputs, options: Options) -> tuple[Memory | None, Known]:
+    """The memory that `run` would use. It refuses the edits that `run` would."""
+    if options.again:
+        return None, Known()
+    job, path = inputs.job, history.memory_path(inputs.job)
+    if related := history.related_memory(Home.beside(job.folder), job, path, options.skip_sent):
+        path = related[1]
+    if not path.exists():
+        return None, Known()
+    memory, run = Memory(path), history.describe(inputs, "", again=False)
+    history.check_edits(memory, run)
+    return memory, Known(history.digest_salt(memory, run), "", memory.keys, memory.sent)
+
+
+def _as_text(request: Request) -> str:
+    head = [f"{request.method} {request.url}", *(f"{name}: {value}" for name, value in request.headers.items())]
+    return "\n".join([*head, *(["", request.body.decode().rstrip("\n")] if request.body else []), ""])
+
+
+class _NoNetwork:
+    async def send(self, request: Request, whole_body: bool) -> Reply:
+        raise AssertionError("a dry run sends nothing")
+
+
+class _NoDesk:
+    async def intend(self, unit: Unit) -> None: ...
+
+    def note(self, unit: Unit) -> None: ...
+
+    def finish(self, results: list[Result]) -> None: ...
+
+
+class _PlaceholderToken(OAuth2):
+    def __init__(self, grant: Grant) -> None:
+        self.reply = _AnyField()
+
+    async def header(self) -> str:
+        return "Bearer [access_token]"
+
+
+class _AnyField(dict[str, Any]):
+    def __missing__(self, name: str) -> str:
+        return f"[token.{name}]"
+
+
+class _DryCaller(Caller):
+    """Shows each request where the real one would send it."""
+
+    def __init__(self, job: Job, show: Callable[[Request], None]) -> None:
+        limiter = Limiter(None, monotonic=REAL_CLOCK.monotonic, wall=REAL_CLOCK.wall)
+        super().__init__(
+            _NoNetwork(),
+            limiter,
+            job.policy,
+            secrets=job.secrets,
+            vault=Home.beside(job.folder),
+            clock=REAL_CLOCK,
+            meter=Meter(),
+            chance=random.random,
+        )
+        self._job, self._show = job, show
+        self._later = Rehearsal(job).later - {"token"}
+        self.stopped_short = False
+
+    def oauth2(self, grant: Grant) -> OAuth2:
+        return _PlaceholderToken(grant)
+
+    async def call(
+        self,
+        endpoint: Endpoint,
+        request: Request,
+        names: dict[str, Any],
+        unit: Unit,
+        desk: Desk | None,
+        trusted: bool = True,
+    ) -> Reply | Refusal:
+        if endpoint.oauth2:
+            request = replace(request, headers={**request.headers, "authorization": await endpoint.oauth2.header()})
+        self._show(request)
+        steps = self._job.steps
+        rest = steps[unit.progress.step + 1 :]
+        if rest and not steps[unit.progress.step].until and not (rest[0].uses | rest[0].when_uses) & self._later:
+            names["body"] = {}
+            return Reply(200, None, b"", request.url)  # type: ignore[arg-type]
+        self.stopped_short |= bool(rest)
+        return Refusal(Verdict(SKIPPED, "dry_run", ""), retry.SKIP, by_rule=True)

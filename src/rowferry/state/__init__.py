@@ -1,0 +1,1 @@
+"""What is stored: one database for each job, and a report for each run."""

@@ -1,1 +1,0 @@
-"""What is kept on disk: the spool, the journal, the run directory and the job's memory."""

@@ -1,0 +1,1 @@
+"""The job file's values and expressions, compiled to functions."""
