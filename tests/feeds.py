@@ -68,7 +68,7 @@ def interrupt(work, api, when, how="kill", args=(), **options):
 
 
 def _is_saved(work, token):
-    states = sql(work.run_dir() / "run.db", "SELECT state FROM partitions WHERE status = 'waiting'")
+    states = sql(work.store(), "SELECT state FROM partitions WHERE status = 'waiting'")
     return any(re.search(rf'"token":"?(.*page=)?{token}\b', state) for (state,) in states)
 
 

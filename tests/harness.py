@@ -307,6 +307,11 @@ class Work:
         runs = self.path.rglob("run.json")
         return max(runs, key=lambda run: (run.parent.name.partition("-")[0], run.stat().st_mtime_ns)).parent
 
+    def store(self) -> Path:
+        """The database of the job that ran last."""
+        label = json.loads((self.run_dir() / "run.json").read_bytes())
+        return (self.run_dir() / label["home"] / f"{label['memory']}.db").resolve()
+
     def results(self) -> list[dict]:
         return self.jsonl(self.run_dir() / "results.jsonl")
 

@@ -86,7 +86,7 @@ def test_elasticsearch_gets_only_the_rejected_items_again(work, api, example):
 
 def test_hubspot_results_find_their_rows_and_a_bad_row_fails_alone(work, api, example):
     example("hubspot-upsert")
-    append(work, "contacts.csv", [*(f"desk{n}@example.com,Desk {n}" for n in range(150)), "no-address,None"])
+    append(work, "contacts.csv", [*(f"journal{n}@example.com,Journal {n}" for n in range(150)), "no-address,None"])
     api.handler = vendor = targets.HubSpot(conflicts={"support@example.com"})
 
     run(work, 1)

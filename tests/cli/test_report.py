@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 from harness import DROP, HANG, wait_for
+from rowferry.state.directory import RunDirectory
 
 import rowferry
 from rowferry.cli.report import report
-from rowferry.state.directory import RunDirectory
 
 TOKEN = "a-long-secret-token"
 # Measures the page once it is laid out, from outside, for the page itself allows no script.

@@ -7,6 +7,7 @@ from contextlib import closing
 from importlib import import_module
 
 import pytest
+from rowferry.state.run_store import SCHEMA, SQLITE_TYPES, VERSION, RunStore
 
 from rowferry.core.cursor import Position
 from rowferry.core.errors import Halt, StaleOwner
@@ -19,7 +20,6 @@ from rowferry.engine import checkpoint, window
 from rowferry.state.database import Sqlite
 from rowferry.state.lane import append_block
 from rowferry.state.partitions import StoredPartitions
-from rowferry.state.run_store import SCHEMA, SQLITE_TYPES, VERSION, RunStore
 
 BLOCK = Block(stream="rows", size=10, lines=b"{}\n" * 10)
 
@@ -65,19 +65,19 @@ class Owner:
         asyncio.run(work())
         return self
 
-    async def deliver(self, unit, desk):
+    async def deliver(self, unit, journal):
         (row,) = unit.rows
         if row.seq == self.stuck:
             await asyncio.Event().wait()
-        await desk.intend(unit)
+        await journal.intend(unit)
         self.sent.append(row.seq)
         self.after_sending(row.seq)
-        desk.finish([Result(row.seq, row.number, 200, b"")])
+        journal.finish([Result(row.seq, row.number, 200, b"")])
         if row.seq == self.last:
             self.stop.request()
 
     def unsent(self, rows):
-        return [result_of(row, row.past.verdict, 0, row.past) for row in rows]
+        return [result_of(row, row.history.verdict, 0, row.history) for row in rows]
 
     def pause_left(self):
         return 0

@@ -8,13 +8,13 @@ from urllib.parse import quote, quote_plus, unquote
 
 import pytest
 from harness import DROP, HANG, Api
+from rowferry.job.fingerprint import job_fingerprint
+from rowferry.job.offline import Rehearsal
 from sending import counts, expect, kill, last_results, prepare, script, start
 
 from rowferry.cluster.credentials import load_job
 from rowferry.core.secrets import Secrets
-from rowferry.job.fingerprint import job_fingerprint
 from rowferry.job.job import Job
-from rowferry.job.offline import Rehearsal
 
 CORE = "Zq7xKw93hT"  # no encoding of text changes it
 SECRET = f"a+/=&'<{CORE}>!~*"

@@ -5,20 +5,30 @@ import os
 import sqlite3
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from rowferry.core.errors import Halt, StaleOwner
 from rowferry.core.protocols import Clock, Stop
+from rowferry.core.rows import Entry
 from rowferry.engine import checkpoint
-from rowferry.run import place, streams
+from rowferry.run import publish_file, streams, workspace
 from rowferry.run.options import Options
-from rowferry.run.outside import Outside
-from rowferry.state import directory, home, ledger, memory
+from rowferry.run.services import Services
+from rowferry.sql.table import Table
+from rowferry.state import home, ledger, report, schema
+from rowferry.state.home import FolderHome, Memory
 from simulation.world import Loop, World
+
+# The product clears its journal once that is folded. The checks want all of it.
+KEEPING_THE_JOURNAL = """
+CREATE TABLE kept (run, entry);
+CREATE TRIGGER keeping AFTER INSERT ON journal BEGIN INSERT INTO kept SELECT max(number), new.entry FROM runs; END
+"""
 
 
 class Frozen(BaseException):
@@ -35,9 +45,18 @@ class Process(Loop):
         self.started = False
         self._at, self._incident, self._steps = at, incident, 0
 
-    def options(self, transport, **given) -> Options:
-        outside = Outside(Clock(self.time, self.world.wall), self.world.random.random, transport)
-        return Options(stop=self.stop, outside=outside, **given)
+    def options(self, disk: "Disk", transport, **given) -> Options:
+        clock = Clock(self.time, self.world.wall)
+        services = Services(clock, self.world.random.random, transport, folder_home=disk.home, run_id=disk.run_id)
+        return Options(stop=self.stop, services=services, **given)
+
+    def run_in_executor(self, executor, function, *arguments):
+        done = self.create_future()
+        try:
+            done.set_result(function(*arguments))
+        except Exception as error:
+            done.set_exception(error)
+        return done
 
     def start(self, command: Coroutine) -> None:
         self.main = self.create_task(command)
@@ -88,7 +107,7 @@ class Database:
         process.world.now += self._disk.sync_seconds
         process.step()
 
-    async def settled(self):
+    async def committed(self):
         await asyncio.sleep(self._disk.sync_seconds)
 
     def shrink(self):
@@ -98,29 +117,85 @@ class Database:
         pass
 
 
+class Home(FolderHome):
+    """It has no locks, so that owners can overlap."""
+
+    def __init__(self, disk: "Disk", folder: Path) -> None:
+        super().__init__(folder)
+        self._disk, self._databases = disk, disk.databases
+
+    def memories(self):
+        return sorted(memory for folder, memory in self._databases if folder == self.path)
+
+    def open(self, memory):
+        return Database(self._disk, self._databases[self.path, memory])
+
+    def create(self, memory, content):
+        connection = sqlite3.connect(":memory:", isolation_level=None)
+        _empty_store().backup(connection)
+        Database(self._disk, connection).write(content)
+        self._databases[self.path, memory] = connection
+
+    def rename(self, memory, new):
+        self._disk.step()
+        self._databases[self.path, new] = self._databases.pop((self.path, memory))
+
+    def remove(self, memory):
+        self._disk.step()
+        del self._databases[self.path, memory]
+
+    def lock(self, name, seconds):
+        self.make_folder()
+        return nullcontext()
+
+
+@cache
+def _empty_store() -> sqlite3.Connection:
+    connection = sqlite3.connect(":memory:", isolation_level=None)
+    connection.executescript(f"{schema.SQLITE}; {KEEPING_THE_JOURNAL}")
+    return connection
+
+
+def journal_of(db: Database, run: int) -> list[Entry]:
+    found = db.read("SELECT entry FROM kept WHERE run = ? ORDER BY rowid", (run,))
+    return [msgspec.msgpack.decode(entry, type=Entry) for (entry,) in found]
+
+
 class Disk:
-    """Databases are in memory. Files are real, and lose what was not synced when the power goes."""
+    """Stores are in memory. Files are real, and lose what was not synced when the power goes."""
 
     def __init__(self, world: World, sync_seconds: float) -> None:
         self.world, self.sync_seconds = world, sync_seconds
-        self._databases: dict[Path, sqlite3.Connection] = {}
+        self.databases: dict[tuple[Path, Memory], sqlite3.Connection] = {}
         self._synced: dict[int, int] = {}
 
-    def open(self, path: Path, schema: str, *_, **__) -> Database:
-        if path not in self._databases:
+    def home(self, folder: Path) -> Home:
+        return Home(self, folder)
+
+    def run_id(self, now: float) -> str:
+        return f"{now:.0f}-{self.world.random.randbytes(4).hex()}"
+
+    def step(self, *_) -> None:
+        if self.world.running:
             self.world.running.step()
-            path.touch()
-            self._databases[path] = sqlite3.connect(":memory:", isolation_level=None)
-            self._databases[path].executescript(schema)
-        return Database(self, self._databases[path])
+
+    def in_steps(self, action: Callable) -> Callable:
+        """A process can die just before it, or just after."""
+
+        def stepping(*arguments):
+            self.step()
+            result = action(*arguments)
+            self.step()
+            return result
+
+        return stepping
 
     def replace_file(self, path: Path, content: bytes, durable: bool = True) -> None:
-        self.world.running.step()
-        if durable:
-            path.write_bytes(content)
+        self.step()
+        path.write_bytes(content)
 
     def fsync(self, descriptor: int) -> None:
-        self.world.running.step()
+        self.step()
         file = os.fstat(descriptor)
         self._synced[file.st_ino] = file.st_size
 
@@ -131,7 +206,7 @@ class Disk:
             os.truncate(appended, self.world.random.randint(safe, file.st_size))
 
     def close(self) -> None:
-        for connection in self._databases.values():
+        for connection in self.databases.values():
             connection.close()
 
 
@@ -149,7 +224,7 @@ class SmallPages:
 
 @contextmanager
 def installed(disk: Disk, block_rows: int) -> Iterator[None]:
-    """Stands in for what `Outside` does not reach: the disk, threads and run ids. With no lock, owners can overlap."""
+    """Stands in for what `Services` does not reach: files, tables and threads."""
     world = disk.world
 
     def thread(target, daemon):
@@ -158,16 +233,16 @@ def installed(disk: Disk, block_rows: int) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(disk.close)
         replace = stack.enter_context(pytest.MonkeyPatch.context()).setattr
-        replace(directory, "Sqlite", disk.open)
-        replace(memory, "Sqlite", disk.open)
-        for module in (directory, home):
+        for module in (home, report, workspace):
             replace(module, "replace_file", disk.replace_file)
-            replace(module, "sync_folder", lambda folder: None)
-        replace(directory, "RESERVE_BYTES", 1)
-        replace(directory, "secrets", SimpleNamespace(token_hex=lambda size: world.random.randbytes(size).hex()))
+        replace(home, "sync_folder", lambda folder: None)
+        replace(report, "RESERVE_BYTES", 1)
         replace(ledger, "sync", disk.fsync)
-        replace(place, "locked", lambda *_: nullcontext())
-        replace(directory, "is_locked", lambda path: False)
+        replace(publish_file, "sync_file", disk.step)
+        replace(publish_file, "sync_folder", disk.step)
+        replace(publish_file, "os", SimpleNamespace(replace=disk.in_steps(os.replace)))
+        replace(Table, "load", disk.in_steps(Table.load))
+        replace(Table, "replace", disk.in_steps(Table.replace))
         replace(checkpoint, "threading", SimpleNamespace(Thread=thread))
         replace(streams, "BlockingSource", partial(SmallPages, block_rows))
         yield

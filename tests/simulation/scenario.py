@@ -18,6 +18,11 @@ INCREMENTAL = {
     "window": {"start": EPOCH - 8, "window": 8},
     "token": {"token": "body.position"},
 }
+OUTPUTS = {
+    "file": {"file": "out.jsonl"},
+    "table": {"database": "sqlite:///out.db", "table": "items"},
+    "replaced table": {"database": "sqlite:///out.db", "table": "items", "mode": "replace"},
+}
 
 
 class Shape(NamedTuple):
@@ -28,6 +33,8 @@ class Shape(NamedTuple):
     polls: bool
     keyed: bool
     paced: bool
+    sends: bool
+    output: str  # "none", or a key of OUTPUTS
 
     @property
     def effects(self) -> list[int]:
@@ -59,9 +66,15 @@ class Scenario:
     """After each round, commands with no mishap finish the run."""
 
 
+def loads_only_once(shape: Shape) -> bool:
+    return not shape.sends and shape.output == "table" and not shape.keyed and shape.source not in INCREMENTAL
+
+
 def draw(random: Random) -> Scenario:
     pick = random.choice
-    source = "file" if random.random() < 0.65 else pick(["plain", *INCREMENTAL])
+    sends = random.random() < 0.75
+    source = "file" if random.random() < (0.65 if sends else 0.2) else pick(["plain", *INCREMENTAL])
+    outputs = ["file", "table"] if sends or source in INCREMENTAL else list(OUTPUTS)
     shape = Shape(
         source,
         parents="none" if source == "file" else pick(["none", "listed", "fetched"]),
@@ -70,7 +83,11 @@ def draw(random: Random) -> Scenario:
         polls=random.random() < 0.3,
         keyed=random.random() < 0.5,
         paced=source == "file" and random.random() < 0.15,
+        sends=sends,
+        output=pick(outputs) if not sends or random.random() < 0.3 else "none",
     )
+    # The job's lock keeps a second owner from the file, and the simulation has no locks.
+    mishaps = ["crash"] * 5 + ["stop", "force", "full disk", None] + ["takeover"] * (shape.output != "file")
     latency = pick([0.0003, 0.003, 0.03, 0.03])
     rows = random.randint(30, 120) if latency < 0.001 and source == "file" else random.randint(1, 16)
 
@@ -78,23 +95,30 @@ def draw(random: Random) -> Scenario:
         verb = "run" if is_first else pick(["run", "resume", "resume"])
         return Command(
             verb,
-            retry=pick([(), (), ("failed",), ("unknown",), ("failed", "unknown")]) if verb == "resume" else (),
-            limit=random.randint(1, rows) if verb == "run" and random.random() < 0.15 else None,
-            mishap=pick(["crash"] * 5 + ["stop", "force", "full disk", "takeover", None]),
+            retry=pick([(), (), ("failed",), ("unknown",), ("failed", "unknown")])
+            if verb == "resume" and sends
+            else (),
+            limit=random.randint(1, rows) if verb == "run" and sends and random.random() < 0.15 else None,
+            mishap=pick(mishaps),
             at=random.randint(1, 20 + 15 * is_first + pick([0, 1, 4]) * rows),
             broken_part=pick([None, None, *PARTS]),
         )
 
+    # A table with no key that is loaded whole a second time is a question, which is for the life test to answer.
+    round_count = 1 if source == "file" or loads_only_once(shape) else 2
     return Scenario(
         shape,
         rows,
-        repeats=shape.keyed and shape.risk == "idempotent" and source in ("file", "cursor", "lookback", "token"),
+        repeats=sends
+        and shape.keyed
+        and shape.risk == "idempotent"
+        and source in ("file", "cursor", "lookback", "token"),
         block_rows=max(pick([1, 3, 5, 1000]), rows // 10),
         concurrency=pick([1, 2, 3, 8]),
         latency_seconds=latency,
         sync_seconds=pick([0.0001, 0.001]),
         trouble_share=pick([0, 0.1, 0.4]) * min(1, 16 / rows),
-        rounds=[[command(n == 0) for n in range(random.randint(1, 4))] for _ in range(1 if source == "file" else 2)],
+        rounds=[[command(n == 0) for n in range(random.randint(1, 4))] for _ in range(round_count)],
     )
 
 
@@ -103,9 +127,13 @@ def job_for(shape: Shape, folder: Path) -> Job:
     job = {
         "version": 1,
         "input": _input(shape) | ({"key": "row.key"} if shape.keyed else {}),
-        "steps": _steps(shape),
         "retry": {"max_attempts": 3, "initial_backoff_seconds": 0.01},
     }
+    if shape.output != "none":
+        job["output"] = OUTPUTS[shape.output] | ({"columns": {"id": "{{ row.id }}"}} if shape.sends else {})
+    if not shape.sends:
+        return Job.from_data(job, "job", folder, {})
+    job["steps"] = _steps(shape)
     if shape.batch != "none":
         job["batch"] = {"size": BATCH_SIZE, "item": {"from": "id"}}
     if shape.batch == "itemized":

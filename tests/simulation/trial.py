@@ -3,21 +3,29 @@
 import json
 import os
 import shutil
+import sqlite3
 import tempfile
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from random import Random
 
 from rowferry.core.errors import Halt, StaleOwner
 from rowferry.core.recovery import INTERRUPTED
-from rowferry.run import begin, review
+from rowferry.core.rows import NO_HISTORY
+from rowferry.run.export import Standings
+from rowferry.run.resume import resume
+from rowferry.run.start import start
 from rowferry.run.summary import Summary
-from rowferry.state.directory import HOME, RunDirectory
-from simulation.machine import Disk, Process, installed
+from rowferry.run.workspace import Workspace
+from rowferry.state.home import HOME
+from rowferry.state.reading import Reading
+from rowferry.state.runs import Answers
+from rowferry.state.store import Store
+from simulation.machine import Disk, Process, installed, journal_of
 from simulation.scenario import BATCH_SIZE, INCREMENTAL, Command, draw, job_for
 from simulation.servers import Network
 from simulation.world import Broken, World
@@ -35,6 +43,23 @@ def require(holds: object, fault: str) -> None:
 def scratch_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as name:
         yield Path(name)
+
+
+def empty(folder: Path) -> None:
+    for path in folder.iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def output_rows(folder: Path) -> list[dict]:
+    """Of out.jsonl, or of the table `items` in out.db."""
+    if (folder / "out.jsonl").exists():
+        return [json.loads(line) for line in (folder / "out.jsonl").read_bytes().splitlines()]
+    if not (folder / "out.db").exists():
+        return []
+    with closing(sqlite3.connect(folder / "out.db")) as db:
+        db.row_factory = sqlite3.Row
+        has_table = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'items'").fetchone()
+        return [dict(row) for row in db.execute("SELECT * FROM items")] if has_table else []
 
 
 class Trial:
@@ -55,10 +80,10 @@ class Trial:
         self._run: Path | None = None
         self._may_resume = False
         self._overlapped: set[Path] = set()
-        self._standing: dict[Path, dict[int, str]] = {}
-        """For each run, the rows that it gives as failed or unknown."""
+        self._standing: dict[int, str] = {}
+        """The rows that the job gives as failed or unknown."""
         self._once_reported: set[int] = set()
-        self._taken_in: dict[Path, int] = {}
+        self._taken_in: dict[int, int] = {}
 
     def story(self) -> str:
         return "\n".join([str(self.scenario), *(f"{at:9.4f} {text}" for at, text in self.world.events)])
@@ -76,7 +101,7 @@ class Trial:
             replay = f"--seed {self.seed}" + f" --crash-at {self.crash_at}" * bool(self.crash_at)
             raise Broken(f"{error if isinstance(error, Broken) else repr(error)} (replay with {replay})") from error
         finally:
-            shutil.rmtree(self._folder / HOME, ignore_errors=True)
+            empty(self._folder)
         return self
 
     def _play(self) -> None:
@@ -103,13 +128,14 @@ class Trial:
             self._give(Command())
             total = sum(self._taken_in.values())
             require(total == len(source.rows), f"lost or doubled: it took in {total} rows of {len(source.rows)}")
-        self._check_none_lost()
+        if self._shape.sends:
+            self._check_none_lost()
+        self._check_output_is_whole()
 
     def _give(self, command: Command) -> Summary | None:
         """None if the command did not live to give a summary."""
-        before = self._standing.get(self._run, {})
         if command.verb == "resume" and "unknown" in command.retry:
-            for row in (row for row, outcome in before.items() if outcome == "unknown"):
+            for row in (row for row, outcome in self._standing.items() if outcome == "unknown"):
                 self._target.excuse(row)
         self._network.answered_at.clear()
         processes = [self._start(command)]
@@ -119,26 +145,28 @@ class Trial:
         self.world.run(self.world.random.uniform(1, 2))
         mishap = command.mishap if processes[0].struck else None
         if self._run:
+            if len(processes) > 1:  # a lock guards this file, and the simulation has none
+                (self._run / "results.jsonl").unlink(missing_ok=True)
             if mishap == "crash":
                 self._disk.lose_power(self._run / "results.jsonl")
             self._inspect(None if len(processes) > 1 else summaries[0], mishap)
         return None if len(processes) > 1 else summaries[0]
 
     def _start(self, command: Command) -> Process:
-        def on_start(directory: RunDirectory) -> None:
-            self._run, process.started = directory.path, True
-            self.world.log(f"in the run {directory.path.name}")
+        def on_start(session) -> None:
+            self._run, process.started = session.directory.path, True
+            self.world.log(f"in the run {session.run.number}")
 
         self.world.log(str(command))
         process = Process(self.world, command.at, command.mishap and partial(self._strike, command))
-        options = process.options(
-            self._network, concurrency=self.scenario.concurrency, limit=command.limit, skip_sent=True, on_start=on_start
-        )
+        options = process.options(self._disk, self._network, concurrency=self.scenario.concurrency, on_start=on_start)
+        options.limit, options.answers = command.limit, Answers(skip_sent=True)
         job = job_for(self._shape, self._folder)
         if command.verb == "resume" and self._may_resume:
-            process.start(begin.resume(RunDirectory(self._run), job, options, command.retry))
+            options.retry = command.retry
+            process.start(resume(job, options))
         else:
-            process.start(begin.start(job, options))
+            process.start(start(job, options))
         return process
 
     def _strike(self, command: Command, process: Process) -> None:
@@ -174,12 +202,25 @@ class Trial:
         return summary
 
     def _inspect(self, summary: Summary | None, mishap: str | None) -> None:
-        directory = RunDirectory(self._run)
-        store, risks = directory.open_store(), directory.record.risks
-        troubled = list(review.rows_with(directory, store, {"failed", "unknown"}))
+        home = self._disk.home(self._folder / HOME)
+        [memory] = home.memories()
+        space = Workspace(home, memory, Store(home.open(memory)), self._folder, None)
+        store, run = space.store, space.store.latest_run()
+        doubled = [row for row, count in Counter(self._landed()).items() if count > 1]
+        require(not doubled, f"in the output twice: rows {doubled}")
+        if run is None:
+            return
+        totals = Reading(store.db, run).totals()
+        results = [result for entry in journal_of(store.db, run.number) for result in entry.results]
+        retried = [*results, *(row for _, rows in store.pending(run.risks) for row in rows if run.risks)]
+        brought = {(row.number, row.history.from_run) for row in retried if row.history and row.history.from_run}
+        self._taken_in[run.number] = totals.records - len(brought)
+        if not self._shape.sends:
+            return
+        with closing(Standings(space, {"failed", "unknown"})) as standings:
+            troubled = list(standings)
         standing = {json.loads(row.data)["id"]: row.outcome for row in troubled}
-        before, self._standing[self._run] = self._standing.get(self._run, {}), standing
-        self._taken_in[self._run] = store.totals()[0]
+        before, self._standing = self._standing, standing
         self._once_reported.update(standing)
         self.world.log(f"failed or unknown: {standing}")
         require(len(standing) == len(troubled), "accounts: a row is exported twice")
@@ -196,30 +237,32 @@ class Trial:
             is_applied = (row, self._shape.effects[-1]) in self._target.unexcused
             require(outcome != "failed" or not is_applied, f"failed, yet applied: row {row}")
 
-        results = [result for entry in store.entries({}) for result in entry.results]
-        outcomes: dict[int, str] = {}
+        outcomes: dict[tuple[int, str | None], str] = {}
         for result in results:
-            is_retry = result.past and result.past.previous
-            require(is_retry or result.number not in outcomes, f"accounts: two results for row {result.number}")
-            outcomes[result.number] = result.outcome
+            history = result.history or NO_HISTORY
+            row = (result.number, history.from_run)
+            require(history.previous or row not in outcomes, f"accounts: two results for row {row}")
+            outcomes[row] = result.outcome
             if result.outcome == "succeeded" and self._shape.source == "file":
                 require(self._is_applied(result.number), f"succeeded, yet not applied: row {result.number}")
         if summary:
-            self._check_accounts(summary, Counter(outcomes.values()))
-            waiting = [row.number for view in store.views() for rows in view.pending(risks) for row in rows]
+            exported = Counter(row.outcome for row in troubled if row.run == run.number)
+            recorded = Counter(outcomes.values()) + Counter(skipped=totals.unchanged)
+            self._check_accounts(summary, recorded, exported)
+            waiting = [row.number for _, rows in store.pending(run.risks) for row in rows]
             require(summary.state not in FINISHED or not waiting, f"accounts: it finished with rows {waiting} waiting")
-        if summary and self._run not in self._overlapped and mishap != "full disk":  # a lock guards this file
-            lines = [json.loads(line) for line in directory.results.read_bytes().splitlines()]
-            is_same = [(x["row_number"], x["outcome"]) for x in lines] == [(x.number, x.outcome) for x in results]
+        if summary and self._run not in self._overlapped and mishap != "full disk":
+            lines = [json.loads(line) for line in space.directory_of(run).results.read_bytes().splitlines()]
+            listed = [each for each in results if not (each.verdict and each.verdict.classification == "already_sent")]
+            is_same = [(x["row_number"], x["outcome"]) for x in lines] == [(x.number, x.outcome) for x in listed]
             require(is_same, "accounts: results.jsonl is not the journal")
 
-    def _check_accounts(self, summary: Summary, recorded: Counter) -> None:
+    def _check_accounts(self, summary: Summary, recorded: Counter, exported: Counter) -> None:
         given = {name: getattr(summary, name) for name in ("succeeded", "failed", "unknown", "skipped")}
         require(+Counter(given) == recorded, f"accounts: the summary has {given}, the journal {recorded}")
         left = summary.input_total - recorded.total()
         require(summary.unprocessed == left >= 0, f"accounts: {summary.unprocessed} unprocessed, not {left}")
         if summary.state in FINISHED:
-            exported = Counter(self._standing[self._run].values())
             require(not left, f"accounts: it finished with {left} rows unprocessed")
             require(
                 exported == +Counter(failed=summary.failed, unknown=summary.unknown), "accounts: the export differs"
@@ -239,9 +282,20 @@ class Trial:
     def _check_none_lost(self) -> None:
         latest = {row["key"]: row["id"] for row in self._source.rows}
         for row in self._source.rows:
-            is_reported = any(row["id"] in standing for standing in self._standing.values())
+            is_reported = row["id"] in self._standing
             is_superseded = row["id"] < latest[row["key"]] and row["id"] in self._once_reported
             require(self._is_applied(row["id"]) or is_reported or is_superseded, f"lost: row {row['id']}")
+
+    def _landed(self) -> list[int]:
+        return [row["id"] for row in output_rows(self._folder)]
+
+    def _check_output_is_whole(self) -> None:
+        if self._shape.output == "none":
+            return
+        latest = {row["key"]: row["id"] for row in self._source.rows}
+        wanted = {row for row in latest.values() if row not in self._standing}
+        missing = wanted - set(self._landed())
+        require(not missing, f"lost: the output lacks rows {missing}")
 
 
 def sweep(seed: int, folder: Path) -> Iterator[Trial]:

@@ -13,14 +13,14 @@ from collections import Counter
 import pytest
 from feeds import landed, page_of, pull, source
 from harness import DROP, HANG, Work, wait_for
+from rowferry.state.directory import RunDirectory
 from sending import Hold, counts, expect, kill, prepare, recorded, script, sent, start, times
 
 from rowferry.core.protocols import Clock
 from rowferry.job.job import Job
-from rowferry.run.begin import resume
 from rowferry.run.options import Options
-from rowferry.run.outside import Outside
-from rowferry.state.directory import RunDirectory
+from rowferry.run.services import Services
+from rowferry.run.start import resume
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -149,7 +149,7 @@ def test_an_idempotency_key_is_trusted_for_a_day(work, api, hours, outcome, requ
     script(api, {1: [HANG, 200]})
     prepare(work, api.url, 1, {"idempotency_key": "Idempotency-Key"})
     kill(start(work, api, 1))
-    later = Options(outside=Outside(Clock(time.monotonic, lambda: time.time() + hours * 3600)))
+    later = Options(services=Services(Clock(time.monotonic, lambda: time.time() + hours * 3600)))
     asyncio.run(resume(RunDirectory(work.run_dir()), Job.load(work.path / "job.yaml"), later))
     assert counts(work) == {outcome: 1} and len(api.requests) == requests
 

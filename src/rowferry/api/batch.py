@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from rowferry.api.sender import RowSender, names_of
 from rowferry.core import retry
 from rowferry.core.errors import Halt, RowError
-from rowferry.core.protocols import Desk, Stop
+from rowferry.core.protocols import Journal, Stop
 from rowferry.core.recovery import share_of
 from rowferry.core.retry import Breaker
-from rowferry.core.rows import FAILED, FRESH, SKIPPED, UNKNOWN, Unit, Verdict
+from rowferry.core.rows import FAILED, FRESH, NOT_SENT, SKIPPED, UNKNOWN, Unit, Verdict
 from rowferry.core.values import Missing, to_text
 from rowferry.core.wire import Reply
 from rowferry.http.caller import Caller
@@ -26,33 +26,33 @@ class _Unmatched(Exception):
 
 
 class BatchSender(RowSender):
-    def __init__(self, job: Job, caller: Caller, run_id: str, breaker: Breaker, stop: Stop) -> None:
-        super().__init__(job, caller, run_id, breaker, stop)
+    def __init__(self, job: Job, caller: Caller, breaker: Breaker, stop: Stop) -> None:
+        super().__init__(job, caller, breaker, stop)
         assert job.spec.batch and job.item
         self.batch_size, self._item = job.spec.batch.size, job.item
         self._item_is_row = job.spec.batch.item is UNSET
 
-    async def deliver(self, unit: Unit, desk: Desk) -> None:
+    async def deliver(self, unit: Unit, journal: Journal) -> None:
         halves: list[Unit] = []
         while True:
             if unit.progress.batch and self._steps.carries_rows_from(unit.progress.step):
-                unit.progress = replace(unit.progress, batch=0, batch_size=0)  # sent anew, its rows have new places
-            items = self._items(unit, desk)
+                unit.progress = replace(unit.progress, batch=0)  # sent anew, its rows have new places
+            items = self._items(unit, journal)
             if unit.rows:
                 names: Names = {"items": items, "stream": unit.rows[0].stream}
                 sent_at = self._caller.clock.monotonic()
-                answer = await self._steps.run(unit, names, desk)
+                answer = await self._steps.run(unit, names, journal)
                 if not isinstance(answer, Refusal):
-                    if await self._settle_items(unit, names, answer, sent_at, desk):
+                    if await self._judge_items(unit, names, answer, sent_at, journal):
                         continue
-                elif self._refuse_or_split(unit, answer, halves, desk):
+                elif self._refuse_or_split(unit, answer, halves, journal):
                     continue
             if not halves:
                 return
             half = halves.pop()
             unit.rows, unit.progress, unit.intent = half.rows, half.progress, False
 
-    def _items(self, unit: Unit, desk: Desk) -> list[Any]:
+    def _items(self, unit: Unit, journal: Journal) -> list[Any]:
         """Builds the items, and fails the rows that have none, so that places in the batch match its rows."""
         if self._item_is_row:
             return [row.data for row in unit.rows]
@@ -63,38 +63,40 @@ class BatchSender(RowSender):
                 item = self._item(names_of(row) | {"now": now})
             except RowError as error:
                 verdict = Verdict(FAILED, "invalid_row", self._caller.error_text(str(error)))
-                desk.finish([self._refused(row, verdict, row.past.progress, -1)])
+                journal.finish([self._refused(row, verdict, row.history.progress, NOT_SENT)])
             else:
                 items.append(item)
                 rows.append(row)
         if len(rows) < len(unit.rows):
             unit.rows = rows
-            desk.note(unit)
+            journal.note(unit)
         return items
 
-    def _refuse_or_split(self, unit: Unit, refusal: Refusal, halves: list[Unit], desk: Desk) -> bool:
+    def _refuse_or_split(self, unit: Unit, refusal: Refusal, halves: list[Unit], journal: Journal) -> bool:
         """Whether the unit is now the first half of what it was."""
         retries = unit.progress.retries
         if refusal.action == retry.SPLIT:
             unit.progress = replace(unit.progress, retries=0) if unit.progress.applied else FRESH
             if len(unit.rows) > 1:
-                desk.note(unit)
+                journal.note(unit)
                 middle = (len(unit.rows) + 1) // 2
                 halves.append(Unit(unit.rows[middle:], unit.progress))
                 unit.rows = unit.rows[:middle]
                 return True
-        desk.finish(
+        journal.finish(
             [self._refused(row, refusal.verdict, share_of(unit, at), retries) for at, row in enumerate(unit.rows)]
         )
         self._count_refusal(refusal.verdict)
         return False
 
-    async def _settle_items(self, unit: Unit, names: Names, reply: Reply | None, sent_at: float, desk: Desk) -> bool:
+    async def _judge_items(
+        self, unit: Unit, names: Names, reply: Reply | None, sent_at: float, journal: Journal
+    ) -> bool:
         """Gives each row its result. Whether some must go again, which the unit then holds."""
         status, progress = reply.status if reply else None, unit.progress
         if self._job.results is None:
             seen = [names | names_of(row) for row in unit.rows] if self._output else repeat(names)
-            desk.finish(list(map(self._succeeded, unit.rows, repeat(status), repeat(progress), seen)))
+            journal.finish(list(map(self._succeeded, unit.rows, repeat(status), repeat(progress), seen)))
             self._breaker.succeeded()
             return False
         # For a row with no result, the last step is in doubt, and `--retry unknown` sends it again.
@@ -104,7 +106,7 @@ class BatchSender(RowSender):
             matched = self._match(unit, names)
         except (_Unmatched, RowError) as error:
             verdict = Verdict(UNKNOWN, "no_result", self._caller.error_text(str(error)), status)
-            return self._refuse_or_split(unit, Refusal(verdict, retry.MAYBE_APPLIED), [], desk)
+            return self._refuse_or_split(unit, Refusal(verdict, retry.MAYBE_APPLIED), [], journal)
         results, again, asked = [], [], {}
         for index, (row, found) in enumerate(zip(unit.rows, matched, strict=True)):
             names.update(names_of(row))
@@ -124,7 +126,7 @@ class BatchSender(RowSender):
                     SKIPPED if action == retry.SKIP else FAILED, "rule", message, status, action == retry.RETRY
                 )
                 results.append(self._refused(row, verdict, rewound, progress.retries))
-        desk.finish(results)
+        journal.finish(results)
         if results and not again and all(result.outcome == UNKNOWN for result in results):
             self._count_refusal(verdict)
         else:
@@ -134,7 +136,7 @@ class BatchSender(RowSender):
             unit.progress = replace(
                 rewound, retries=progress.retries + (retry.RETRY in asked), round=progress.round + 1
             )
-            desk.note(unit)
+            journal.note(unit)
             await self._before_going_again(unit, asked, reply, sent_at)
         return bool(again)
 
@@ -171,7 +173,7 @@ class BatchSender(RowSender):
         results = job.results(names)
         if not isinstance(results, list):
             raise _Unmatched(f"batch.results names no list in the reply: {to_text(names.get('body') or '')}")
-        places = [row.past.progress.batch_index for row in unit.rows] if pinned else range(len(unit.rows))
+        places = [row.history.progress.batch_index for row in unit.rows] if pinned else range(len(unit.rows))
         identify = job.match_key or job.match_index
         if identify is None:
             size = unit.progress.batch_size if pinned else len(unit.rows)

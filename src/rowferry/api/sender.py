@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from rowferry.api.steps import NOT_NEEDED, Steps
 from rowferry.core.errors import RowError
-from rowferry.core.protocols import Desk, Stop
+from rowferry.core.protocols import Journal, Stop
 from rowferry.core.recovery import INTERRUPTED
 from rowferry.core.retry import Breaker
-from rowferry.core.rows import FRESH, NO_PAST, Progress, Result, Row, Unit, Verdict, result_of
+from rowferry.core.rows import FRESH, NO_HISTORY, NOT_SENT, Progress, Result, Row, Unit, Verdict, result_of
 from rowferry.core.values import OMIT, to_json
 from rowferry.http.caller import Caller
 from rowferry.http.judge import Refusal
@@ -36,34 +36,37 @@ def placeholder(row: Row, job: Job) -> bytes:
 class RowSender:
     batch_size = 1
 
-    def __init__(self, job: Job, caller: Caller, run_id: str, breaker: Breaker, stop: Stop) -> None:
+    def __init__(self, job: Job, caller: Caller, breaker: Breaker, stop: Stop) -> None:
         self.risks: Sequence[str] = job.risks
         self.keeps_order = job.keyed and job.idempotent
         self.pause_left = caller.limiter.wait_left
         self._job, self._caller, self._breaker, self._stop = job, caller, breaker, stop
-        self._steps = Steps(job, caller, run_id)
+        self._steps = Steps(job, caller)
         self._output = job.spec.output
         self._never_filled: set[str] | None = None
         self._says_little = not job.keyed and job.spec.output is None and not job.has_streams
 
-    async def deliver(self, unit: Unit, desk: Desk) -> None:
+    async def deliver(self, unit: Unit, journal: Journal) -> None:
         row = unit.rows[0]
         names = {"row": row.data, "row_number": row.number, "key": row.key, "stream": row.stream}
-        answer = await self._steps.run(unit, names, desk)
+        answer = await self._steps.run(unit, names, journal)
         if isinstance(answer, Refusal):
-            retries = -1 if answer.verdict is NOT_NEEDED else unit.progress.retries
-            desk.finish([self._refused(row, answer.verdict, unit.progress, retries)])
+            retries = NOT_SENT if answer.verdict is NOT_NEEDED else unit.progress.retries
+            journal.finish([self._refused(row, answer.verdict, unit.progress, retries)])
             self._count_refusal(answer.verdict)
         else:
-            desk.finish([self._succeeded(row, answer.status if answer else None, unit.progress, names)])
+            journal.finish([self._succeeded(row, answer.status if answer else None, unit.progress, names)])
             self._breaker.succeeded()
 
     def unsent(self, rows: list[Row]) -> list[Result]:
-        return [
-            self._refused(row, verdict, row.past.progress, row.past.progress.retries if verdict == INTERRUPTED else -1)
-            for row in rows
-            if (verdict := row.past.verdict)
-        ]
+        results = []
+        for row in rows:
+            verdict, progress = row.history.verdict, row.history.progress
+            if verdict:
+                results.append(
+                    self._refused(row, verdict, progress, progress.retries if verdict == INTERRUPTED else NOT_SENT)
+                )
+        return results
 
     def empty_columns(self) -> list[str]:
         """The output's columns for which no reply had a value, as when a field's name is misspelt."""
@@ -74,20 +77,21 @@ class RowSender:
             self._stop.halt(reason)
 
     def _refused(self, row: Row, verdict: Verdict, progress: Progress, retries: int) -> Result:
-        result = result_of(row, verdict, retries, replace(row.past, verdict=None, progress=progress))
+        result = result_of(row, verdict, retries, replace(row.history, verdict=None, progress=progress))
         if self._output and self._output.keep_input:
             result.output = placeholder(row, self._job)
         return result
 
     def _succeeded(self, row: Row, status: int | None, progress: Progress, names: Names) -> Result:
-        if self._says_little and progress is FRESH and row.past is NO_PAST:
-            return Result(row.seq, row.number, status, row.digest)
-        past = None
-        if progress.applied or row.past is not NO_PAST:
-            past = replace(row.past, progress=Progress(step_count=progress.step_count, applied=progress.applied))
+        if self._says_little and progress is FRESH and row.history is NO_HISTORY:
+            return Result(row.seq, row.number, status, row.content, row.request)
+        history = None
+        if progress.applied or row.history is not NO_HISTORY:
+            history = replace(row.history, progress=Progress(step_count=progress.step_count, applied=progress.applied))
         output = self._output_of(row, names) if self._output else None
+        retries = progress.retries
         return Result(
-            row.seq, row.number, status, row.digest, row.key, progress.retries, output, None, past, row.stream
+            row.seq, row.number, status, row.content, row.request, row.key, row.stream, retries, output, None, history
         )
 
     def _output_of(self, row: Row, names: Names) -> bytes:

@@ -1,16 +1,18 @@
 """Runs a job's steps for one row or batch, never repeating a step that was applied."""
 
-import hashlib
+import uuid
 from collections.abc import Collection
 from typing import Any
 
 from msgspec.structs import replace
+from xxhash import xxh3_128_digest
 
 from rowferry.core import retry
+from rowferry.core.credentials import names_credential
+from rowferry.core.decide import ALREADY_APPLIED
 from rowferry.core.errors import Halt, RowError
-from rowferry.core.protocols import Desk
-from rowferry.core.rows import FAILED, FRESH, SKIPPED, UNKNOWN, Progress, Unit, Verdict
-from rowferry.core.secrets import names_credential
+from rowferry.core.protocols import Journal
+from rowferry.core.rows import FAILED, FRESH, SKIPPED, UNKNOWN, Progress, Unit, Verdict, without_key
 from rowferry.core.values import Missing, from_json, to_json
 from rowferry.core.wire import Reply, Request, origin_of
 from rowferry.http.caller import Caller
@@ -24,11 +26,10 @@ from rowferry.template.expression import Names
 
 FIRST_POLL_SECONDS = 0.1
 
-ALREADY_APPLIED = Verdict(
-    SKIPPED,
-    "already_applied",
-    "This row has changed, but it was already applied and the request is not idempotent. To update, use PUT or "
-    "PATCH with `idempotent: true`.",
+_KEY_OUTDATED = Verdict(
+    UNKNOWN,
+    "interrupted",
+    "An earlier attempt may have been applied, and its batch has changed since, so its idempotency key is of no use.",
 )
 NOT_NEEDED = Verdict(SKIPPED, "not_needed", "No request was sent for this row, because `when` was false.")
 
@@ -49,8 +50,8 @@ async def add_token(names: Names, endpoint: Endpoint) -> None:
 
 
 class Steps:
-    def __init__(self, job: Job, caller: Caller, run_id: str) -> None:
-        self._caller, self._run_id, self._secrets = caller, run_id, job.secrets
+    def __init__(self, job: Job, caller: Caller) -> None:
+        self._caller, self._secrets = caller, job.secrets
         used = {name for compiler in (*job.request_compilers, *job.output_compilers) for name in compiler.names}
         self._carried = [*(used & {*REPLY_NAMES, *job.step_names}), BASE]
         self.steps = [
@@ -76,7 +77,7 @@ class Steps:
         self._uses_now = "now" in used
         self._max_bytes = size_in_bytes(job.spec.batch.max_bytes) if job.spec.batch and job.spec.batch.max_bytes else 0
 
-    async def run(self, unit: Unit, names: Names, desk: Desk) -> Reply | Refusal | None:
+    async def run(self, unit: Unit, names: Names, journal: Journal) -> Reply | Refusal | None:
         """The last reply, which `names` then holds; or None if earlier steps had left nothing to send."""
         if self._blank:
             names.update(self._blank)
@@ -96,7 +97,7 @@ class Steps:
                     return Refusal(ALREADY_APPLIED, retry.SKIP)
                 if index != unit.progress.step:
                     unit.progress = replace(unit.progress, step=index)
-                    desk.note(unit)
+                    journal.note(unit)
                 request = plan.build(names)
             except RowError as error:
                 return self._unbuilt(error, plan, unit.progress)
@@ -104,15 +105,17 @@ class Steps:
                 why = f"This row alone makes a request of {len(request.body or b''):,} bytes, over batch.max_bytes."
                 return Refusal(Verdict(FAILED, "invalid_row", why), retry.SPLIT)
             if plan.spec.idempotency_key:
-                request.headers = {**request.headers, plan.spec.idempotency_key.lower(): self._key(unit)}
+                if not self._give_key(unit, plan):
+                    return Refusal(_KEY_OUTDATED, retry.MAYBE_APPLIED)
+                request.headers = {**request.headers, plan.spec.idempotency_key.lower(): unit.progress.idempotency_key}
             if plan.until:
-                answer = await self._poll(plan, endpoint, request, names, unit, desk)
+                answer = await self._poll(plan, endpoint, request, names, unit, journal)
             else:
-                answer = await self._caller.call(endpoint, request, names, unit, desk)
+                answer = await self._caller.call(endpoint, request, names, unit, journal)
             if isinstance(answer, Refusal):
                 return self._before_split(answer, unit) if answer.action == retry.SPLIT else answer
             if self.last or plan.spec.name:
-                self._step_done(index, request, answer, unit, names, desk)
+                self._step_done(index, request, answer, unit, names, journal)
         if answer is None and not unit.progress.step:
             return Refusal(NOT_NEEDED, retry.SKIP)
         return answer
@@ -154,7 +157,9 @@ class Steps:
         same_steps = progress.step_count == self.last + 1
         return self.steps[index][0].risk != retry.IDEMPOTENT and (index in progress.applied or not same_steps)
 
-    def _step_done(self, index: int, request: Request, reply: Reply, unit: Unit, names: Names, desk: Desk) -> None:
+    def _step_done(
+        self, index: int, request: Request, reply: Reply, unit: Unit, names: Names, journal: Journal
+    ) -> None:
         plan, progress = self.steps[index][0], unit.progress
         # Links are followed on this origin, with credentials, so a redirect must not move it.
         is_home = reply.url is request.url or origin_of(reply.url) == origin_of(request.url)
@@ -169,8 +174,8 @@ class Steps:
             secret |= REPLY_NAMES if index in self._logins else set()
             carried = {n: names[n] for n in self._carried if n not in secret and not isinstance(names[n], Missing)}
             bodies = self._secrets.conceal(to_json(carried).decode())
-            unit.progress = replace(progress, step=index + 1, bodies=bodies, doubt_since=None)
-            desk.note(unit)
+            unit.progress = replace(without_key(progress), step=index + 1, bodies=bodies, doubt_since=None)
+            journal.note(unit)
 
     async def _restore(self, names: Names, progress: Progress) -> Refusal | None:
         """Brings back the earlier steps' replies: from the journal, or for a login, from the server."""
@@ -194,20 +199,32 @@ class Steps:
             names.update(restored)
         return None
 
-    def _key(self, unit: Unit) -> str:
-        rows = [(row.stream, row.number, row.past.generation) for row in unit.rows]
-        digits = hashlib.sha256(to_json([self._run_id, unit.progress.step, unit.progress.round, rows])).hexdigest()
-        return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:32]}"  # some APIs want a UUID
+    def _give_key(self, unit: Unit, plan: RequestPlan) -> bool:
+        """A request keeps its idempotency key exactly while it stays the same. False if it needed one that it lost."""
+        progress = unit.progress
+        requests = b"".join([row.request for row in unit.rows])
+        covers = xxh3_128_digest(b"%d %d %b" % (progress.step, progress.round, requests))
+        if progress.idempotency_key and not progress.key_covers and len(unit.rows) == progress.batch_size:
+            progress = unit.progress = replace(
+                progress, key_covers=covers
+            )  # only its batch is known, and that is whole
+        if progress.key_covers == covers:
+            return True
+        if progress.doubt_since is not None and plan.risk == retry.KEYED:
+            return False
+        unit.progress = replace(progress, idempotency_key=str(uuid.uuid4()), key_covers=covers)
+        unit.intent = False  # an intent that was made ahead does not hold the key
+        return True
 
     async def _poll(
-        self, plan: RequestPlan, endpoint: Endpoint, request: Request, names: Names, unit: Unit, desk: Desk
+        self, plan: RequestPlan, endpoint: Endpoint, request: Request, names: Names, unit: Unit, journal: Journal
     ) -> Reply | Refusal:
         assert plan.until is not None
         clock, policy = self._caller.clock, self._caller.policy
         deadline = clock.monotonic() + seconds(plan.spec.until_timeout)
         pause = FIRST_POLL_SECONDS
         while True:
-            answer = await self._caller.call(endpoint, request, names, unit, desk)
+            answer = await self._caller.call(endpoint, request, names, unit, journal)
             if isinstance(answer, Refusal):
                 if answer.by_rule and answer.action != retry.RETRY:
                     return answer

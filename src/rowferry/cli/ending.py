@@ -4,17 +4,15 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
 from rowferry.cli.progress import counts
 from rowferry.cli.terminal import COLOURS, printable
-from rowferry.core.errors import RowferryError
 from rowferry.core.tally import Cause
 from rowferry.run.summary import Summary
 from rowferry.run.wording import count_of_rows, for_shell, short
-from rowferry.state.directory import RunDirectory
-from rowferry.state.home import latest_run
 
 SHOWN_CAUSES = 8
 _HEADLINES = {
@@ -28,13 +26,19 @@ _HEADLINES = {
 }
 
 
+class Subject(NamedTuple):
+    job_file: Path | None
+    sends: bool
+
+
 def exit_code(summary: Summary) -> int:
     if summary.state == "halted":
         return 3
     return 1 if summary.failed or summary.unknown else 0
 
 
-def describe(summary: Summary, verbose: bool = False, to_stdout: bool = False) -> None:
+def describe(summary: Summary, subject: Subject | None, verbose: bool = False, to_stdout: bool = False) -> None:
+    """With no `subject` it is an earlier run, for which there is nothing to type."""
     stream = sys.stdout if to_stdout else sys.stderr
     coloured = stream.isatty() and not os.environ.get("NO_COLOR")
 
@@ -59,7 +63,7 @@ def describe(summary: Summary, verbose: bool = False, to_stdout: bool = False) -
     if more := len(summary.causes) - len(causes):
         lines.append(f"  and {more} more causes: `rowferry report` shows them all")
     lines.append(f"Run directory: {short(summary.run_directory)}")
-    if steps := _next_steps(summary):
+    if subject and (steps := _next_steps(summary, subject)):
         width = max(len(command) for command, _ in steps)
         lines += ["Next:", *(f"  {command:{width}}  # {why}" for command, why in steps)]
     with suppress(OSError):
@@ -80,28 +84,19 @@ def _one_line(error: str, verbose: bool) -> str:
     return text if verbose or len(text) <= 300 else f"{text[:150]} ... {text[-145:]}"
 
 
-def _is_latest(run_directory: str) -> bool:
-    try:
-        return latest_run(Path.cwd()).resolve() == Path(run_directory).resolve()
-    except (RowferryError, OSError):
-        return False
-
-
-def _next_steps(summary: Summary) -> list[tuple[str, str]]:
-    run = "" if _is_latest(summary.run_directory) else f" {for_shell(short(summary.run_directory))}"
-    directory = RunDirectory(Path(summary.run_directory))
-    sends, job_file = bool(directory.record.risks), directory.record.job_file
+def _next_steps(summary: Summary, subject: Subject) -> list[tuple[str, str]]:
+    """Each names the job, so that it still means this one when another has run since."""
+    named = for_shell(short(subject.job_file or summary.run_directory))
     steps = []
     if summary.stopped_early:
-        steps.append((f"rowferry resume{run}", "go on from here"))
+        steps.append((f"rowferry resume {named}", "go on from here"))
     if summary.failed and summary.state != "running":
-        steps.append((f"rowferry export{run} --only failed -o failed.csv", "the failed rows, to correct"))
-        if sends and job_file and not summary.stopped_early and len(summary.streams) < 2:
-            job = for_shell(short(directory.resolve(job_file)))
-            steps.append((f"rowferry run {job} --input failed.csv", "send the corrected rows"))
-        if sends:
-            steps.append((f"rowferry resume{run} --retry failed", "or send them again as they are"))
+        steps.append((f"rowferry export {named} --only failed -o failed.csv", "the failed rows, to correct"))
+        if subject.sends and subject.job_file and not summary.stopped_early and len(summary.streams) < 2:
+            steps.append((f"rowferry run {named} --input failed.csv", "send the corrected rows"))
+        if subject.sends:
+            steps.append((f"rowferry resume {named} --retry failed", "or send them again as they are"))
     if summary.unknown and summary.state != "running":
-        steps.append((f"rowferry export{run} --only unknown -o unknown.csv", "check whether the server has these"))
-        steps.append((f"rowferry resume{run} --retry unknown", "send them again; any that it has may be doubled"))
+        steps.append((f"rowferry export {named} --only unknown -o unknown.csv", "check whether the server has these"))
+        steps.append((f"rowferry resume {named} --retry unknown", "send them again; any that it has may be doubled"))
     return steps

@@ -36,11 +36,11 @@ def init(data: Path, curl: str | None, output: Path) -> None:
 def validate(job_file: Path, input_file: str | None, as_json: bool) -> None:
     """Check a job and build every row's request, with no network."""
     from rowferry.run import rehearse
-    from rowferry.run.inputs import Given
+    from rowferry.run.inputs import StandIn
     from rowferry.run.loop import run_to_end
 
     job = load(job_file)
-    found = run_to_end(rehearse.validate(job, Given(input_file), say))
+    found = run_to_end(rehearse.validate(job, StandIn(input_file), say))
     if as_json:
         print_json(found)
     elif found.rows is None:
@@ -53,15 +53,26 @@ def validate(job_file: Path, input_file: str | None, as_json: bool) -> None:
 @click.command()
 @job_argument
 @click.option("--reset", is_flag=True, help="Forget it all: the next run sends and reads everything.")
+@click.option("--forget", "key", metavar="KEY", help="Forget one row: the next run sends it as a new one.")
+@click.option(
+    "--forget-failed", is_flag=True, help="Give up the failed rows: `export` and `--retry` no longer take them."
+)
 @json_option
-def state(job_file: Path, reset: bool, as_json: bool) -> None:
-    """Show or reset what a job remembers."""
+def state(job_file: Path, reset: bool, key: str | None, forget_failed: bool, as_json: bool) -> None:
+    """Show what a job remembers, or make it forget."""
     from rowferry.run import remembered
 
+    if reset + forget_failed + (key is not None) > 1:
+        raise click.UsageError("Give one of --reset, --forget and --forget-failed.")
     job = load(job_file)
     if reset:
         remembered.reset(job)
         say(f"{job.name} remembers nothing now. Its next run sends and reads everything.")
+    elif key is not None:
+        remembered.forget_key(job, key)
+        say(f"{job.name} has forgotten the row '{key}'. When a run next reads it, it is sent as a new one.")
+    elif forget_failed:
+        say(f"{job.name} has given up {count_of_rows(remembered.forget_failed(job), 'failed')}.")
     elif as_json:
         print_json(remembered.state(job))
     else:

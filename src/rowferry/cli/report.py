@@ -1,7 +1,6 @@
 """`rowferry report`: one HTML page, with no script and no outside request. report.html is its template."""
 
 import math
-from bisect import insort
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from importlib.resources import files
@@ -16,10 +15,12 @@ from rowferry.core.rows import FAILED, UNKNOWN, Verdict
 from rowferry.core.tally import Cause, cause_of
 from rowferry.core.times import from_epoch
 from rowferry.core.values import Record, from_json, to_text
-from rowferry.run import review
+from rowferry.run.export import Standings
+from rowferry.run.locate import Located
 from rowferry.run.monitor import Sample
-from rowferry.state.directory import RunDirectory
+from rowferry.run.status import latest_run_of, status
 from rowferry.state.disk import replace_file
+from rowferry.state.runs import Run
 
 MAX_SPANS = 400
 SHOWN_ROWS = 25
@@ -121,23 +122,42 @@ def _cut(value: object, most: int = SHOWN_CHARS) -> str:
     return printable(text if len(text) <= most else f"{text[:most]}…")
 
 
-def _groups(directory: RunDirectory, causes: list[Cause]) -> list[_Group]:
+def _groups(located: Located, run: Run | None, causes: list[Cause]) -> list[_Group]:
+    """An earlier run's rows are shown while they are still its own: a later run may have sent them since."""
     groups = {cause_of(Verdict(c.outcome, c.classification, c.error, c.status_code)): _Group(c) for c in causes}
     others = {group.cause.outcome: group for group in groups.values() if group.cause.classification == "other"}
-    store = directory.open_store()
-    with closing(store.db):
-        wanted: set[str] = {cause.outcome for cause in causes if cause.outcome in (FAILED, UNKNOWN)}
-        for found in review.rows_with(directory, store, wanted) if wanted else ():
+    wanted = {cause.outcome for cause in causes} & {FAILED, UNKNOWN}
+    if not (located.space and run and wanted):
+        return list(groups.values())
+    with closing(Standings(located.space, wanted)) as standings:
+        for found in (each for each in standings if each.run == run.number):
             group = found.verdict and (groups.get(cause_of(found.verdict)) or others.get(found.verdict.outcome))
-            if group and (len(group.rows) < SHOWN_ROWS or found.number < group.rows[-1][0]):
+            if group and len(group.rows) < SHOWN_ROWS:
                 cells = {_cut(name): _cut(value) for name, value in list(from_json(found.data).items())[:SHOWN_COLUMNS]}
-                insort(group.rows, (found.number, found.error, cells), key=lambda row: row[0])
-                del group.rows[SHOWN_ROWS:]
+                group.rows.append((found.number, found.error, cells))
     return list(groups.values())
 
 
-def report(directory: RunDirectory) -> Path:
-    summary = review.status(directory)
+def report(located: Located) -> Path:
+    space, reference, summary = located.space, located.reference, status(located)
+    run = latest_run_of(located)
+    if run is None and space and reference:
+        run = space.store.run_named(reference.run_id)
+    if reference:
+        directory, job_name, run_id, created_at = (
+            reference.directory,
+            reference.job_name,
+            reference.run_id,
+            reference.created_at,
+        )
+    else:
+        assert space and run
+        directory, job_name, run_id, created_at = (
+            space.place_directory(run, None),
+            space.job_name,
+            run.id,
+            run.created_at,
+        )
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {
         "n": lambda number: f"{number:,}" if isinstance(number, int) else f"{number:,g}",
@@ -145,10 +165,11 @@ def report(directory: RunDirectory) -> Path:
         "cut": _cut,
     }
     page = environment.from_string((files("rowferry.cli") / "report.html").read_text("utf-8")).render(
-        record=directory.record,
-        started=from_epoch(directory.record.created_at).strftime("%Y-%m-%d %H:%M UTC"),
+        job_name=job_name,
+        run_id=run_id,
+        started=from_epoch(created_at).strftime("%Y-%m-%d %H:%M UTC"),
         summary=summary,
-        groups=_groups(directory, summary.causes),
+        groups=_groups(located, run, summary.causes),
         **_timeline(_spans(directory.timeline)),
     )
     target = directory.path / "report.html"

@@ -3,6 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,17 +11,17 @@ import click
 
 from rowferry.cli.parameters import PATH, input_option, job_argument, json_option, load
 from rowferry.cli.terminal import print_json, printable, say
+from rowferry.core.errors import RowferryError
 from rowferry.run.wording import count_of_rows, short
 
 if TYPE_CHECKING:
     from rowferry.job.job import Job
     from rowferry.run.options import Options
     from rowferry.run.summary import Summary
-    from rowferry.state.directory import RunDirectory
 
 DEFAULT_LANES = 4
 
-_run_dir = click.argument("run_dir", required=False, type=PATH)
+_job_or_run = click.argument("named", metavar="[JOB|RUN_DIR]", required=False, type=PATH)
 _concurrency = click.option("--concurrency", type=click.IntRange(1, 1000), help="Override execution.concurrency.")
 _verbose = click.option("--verbose", "-v", is_flag=True, help="Show every attempt that fails, and every cause in full.")
 
@@ -33,17 +34,10 @@ def _cluster_session(*parts: Any) -> Any:
     return ClusterSession(*parts)
 
 
-def _directory(run_dir: Path | None) -> "RunDirectory":
-    from rowferry.state.directory import RunDirectory
-    from rowferry.state.home import latest_run
-
-    return RunDirectory(run_dir or latest_run(Path.cwd()))
-
-
 def _carry_out(
     job: "Job", options: "Options", work: Callable[[], Coroutine[Any, Any, "Summary"]], as_json: bool, verbose: bool
 ) -> None:
-    from rowferry.cli.ending import describe, exit_code
+    from rowferry.cli.ending import Subject, describe, exit_code
     from rowferry.cli.progress import Display
     from rowferry.cli.signals import Signals
     from rowferry.run.loop import run_to_end
@@ -56,13 +50,13 @@ def _carry_out(
     signals = Signals(options.stop, display.notice)
     options.on_progress, options.on_message = display.update, display.message
     options.on_trouble = display.message if verbose else None
-    options.on_start = lambda directory: setattr(signals, "directory", directory)
+    options.on_start = lambda session: setattr(signals, "directory", session.directory)
     options.cluster_session = _cluster_session
     gc.freeze()
     with signals.handled():
         with display.shown():
             summary = run_to_end(work())
-        describe(summary, verbose)
+        describe(summary, Subject(job.path, bool(job.steps)), verbose)
         if as_json:
             print_json(summary)
     sys.exit(signals.exit_code or exit_code(summary))
@@ -75,6 +69,9 @@ def _carry_out(
 @input_option
 @click.option("--skip-invalid", is_flag=True, help="Fail the invalid rows and send the rest.")
 @click.option("--skip-sent", is_flag=True, help="Skip rows that an earlier run sent, or may have.")
+@click.option("--keep-state", is_flag=True, help="Answer a question: what the job remembers still holds.")
+@click.option("--reread", is_flag=True, help="Forget the positions and read from the start. What was sent stays known.")
+@click.option("--allow-deletes", is_flag=True, help="Let `output.mode: replace` empty a table.")
 @click.option("--again", is_flag=True, help="Ignore what the job remembers, and send or read everything.")
 @_concurrency
 @click.option("--output-dir", type=PATH, help="Make the run directory here, not in .rowferry/runs.")
@@ -86,20 +83,15 @@ def _carry_out(
 @_verbose
 def run(job_file: Path, dry_run: bool, input_file: str | None, as_json: bool, verbose: bool, **settings: Any) -> None:
     """Run a job, or continue its unfinished run."""
-    from rowferry.run.begin import start
-    from rowferry.run.inputs import Given
-    from rowferry.run.options import Options
+    from rowferry.run.inputs import StandIn
+    from rowferry.run.options import Options, take_answers
+    from rowferry.run.start import start
 
-    if settings["again"] and settings["skip_sent"]:
-        raise click.UsageError("--again sends rows that were sent before, and --skip-sent skips them. Choose one.")
+    answers = take_answers(settings)
     cluster, lanes = settings.pop("cluster"), settings.pop("lanes")
     if lanes and not cluster:
         raise click.UsageError("--lanes goes with --cluster.")
-    job, options = load(job_file, cluster), Options(given=Given(input_file), **settings)
-    if cluster:
-        from rowferry.cluster.credentials import refuse_literals_in_bodies
-
-        refuse_literals_in_bodies(job)
+    job, options = load(job_file, cluster), Options(stand_in=StandIn(input_file), answers=answers, **settings)
     options.lanes = min(lanes or DEFAULT_LANES, options.concurrency or job.spec.execution.concurrency) if cluster else 0
     if not dry_run:
         _carry_out(job, options, lambda: start(job, options), as_json, verbose)
@@ -113,47 +105,68 @@ def run(job_file: Path, dry_run: bool, input_file: str | None, as_json: bool, ve
 
 
 @click.command()
-@_run_dir
+@_job_or_run
 @click.option("--config", "job_file", type=PATH, metavar="JOB", help="The job file, if it has moved.")
 @click.option("--retry", type=click.Choice(["failed", "unknown"]), multiple=True, help="Send these rows again.")
 @_concurrency
 @json_option
 @_verbose
 def resume(
-    run_dir: Path | None,
+    named: Path | None,
     job_file: Path | None,
     retry: tuple[str, ...],
     concurrency: int | None,
     as_json: bool,
     verbose: bool,
 ) -> None:
-    """Go on with a run: by default the latest under this folder."""
-    from rowferry.run import begin
+    """Go on with a job's latest run: by default that of the job which ran last under this folder."""
+    from rowferry.run.locate import read_reference
     from rowferry.run.options import Options
+    from rowferry.run.resume import resume
 
-    directory, options = _directory(run_dir), Options(concurrency=concurrency)
-    job = load(job_file or begin.job_file_of(directory), bool(directory.record.lanes))
-    _carry_out(job, options, lambda: begin.resume(directory, job, options, retry), as_json, verbose)
+    reference = None if named and named.is_file() else read_reference(named)
+    job_file = job_file or (reference.need_job_file() if reference else named)
+    assert job_file is not None
+    job = load(job_file, for_cluster=_is_on_cluster(reference.directory.path if reference else job_file))
+    options = Options(concurrency=concurrency, retry=retry)
+    _carry_out(job, options, lambda: resume(job, options, reference), as_json, verbose)
+
+
+def _is_on_cluster(named: Path) -> bool:
+    """Then the command needs no credentials. Whatever else is wrong, the resume itself will say."""
+    from rowferry.run.faults import opening
+    from rowferry.run.locate import locate
+
+    with suppress(RowferryError), opening() as stack:
+        space = locate(named, stack).space
+        run = space and space.store.latest_run()
+        return bool(run and run.lanes)
+    return False
 
 
 @click.command()
-@_run_dir
+@_job_or_run
 @json_option
 @_verbose
-def status(run_dir: Path | None, as_json: bool, verbose: bool) -> None:
+def status(named: Path | None, as_json: bool, verbose: bool) -> None:
     """Show how a run stands, live or finished."""
-    from rowferry.cli.ending import describe
-    from rowferry.run import review
+    from rowferry.cli.ending import Subject, describe
+    from rowferry.run.faults import opening
+    from rowferry.run.locate import locate
+    from rowferry.run.status import latest_run_of, status
 
-    summary = review.status(_directory(run_dir))
+    with opening() as stack:
+        located = locate(named, stack)
+        summary, run = status(located), latest_run_of(located)
     if as_json:
         print_json(summary)
     else:
-        describe(summary, verbose, to_stdout=True)
+        job_file = located.space.job_file if located.space else None
+        describe(summary, Subject(job_file, bool(run.risks)) if run else None, verbose, to_stdout=True)
 
 
 @click.command()
-@_run_dir
+@_job_or_run
 @click.option(
     "--only",
     type=click.Choice(["failed", "unknown", "unprocessed"]),
@@ -167,22 +180,28 @@ def status(run_dir: Path | None, as_json: bool, verbose: bool) -> None:
     type=click.Path(path_type=Path, allow_dash=True),
     help="The file; by default CSV on standard output.",
 )
-def export(run_dir: Path | None, only: tuple[str, ...], output: Path | None) -> None:
-    """Write a run's failed, unknown or unprocessed rows to a file that `run --input` takes."""
-    from rowferry.run import review
+def export(named: Path | None, only: tuple[str, ...], output: Path | None) -> None:
+    """Write a job's failed, unknown or unprocessed rows to a file that `run --input` takes."""
+    from rowferry.run.export import export
+    from rowferry.run.faults import opening
+    from rowferry.run.locate import locate
 
     target = None if output in (None, Path("-")) else output
-    count = review.export(_directory(run_dir), set(only), target)
+    with opening() as stack:
+        count = export(locate(named, stack), only, target)
     say(f"Wrote {count_of_rows(count)}{f' to {target}' if target else ''}.")
 
 
 @click.command()
-@_run_dir
-def report(run_dir: Path | None) -> None:
+@_job_or_run
+def report(named: Path | None) -> None:
     """Write a run's report, one HTML page, and print its path."""
     from rowferry.cli.report import report
+    from rowferry.run.faults import opening
+    from rowferry.run.locate import locate
 
-    click.echo(short(report(_directory(run_dir))))
+    with opening() as stack:
+        click.echo(short(report(locate(named, stack))))
 
 
 @click.command()

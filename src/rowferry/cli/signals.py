@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from rowferry.core.errors import RowferryError
 from rowferry.core.protocols import Stop
-from rowferry.state.directory import RunDirectory
+from rowferry.state.report import RunDirectory
 
 FORCE_SECONDS = 2.0
 
@@ -52,9 +53,8 @@ class Signals:
     def _give_up(self) -> None:
         """Something is keeping the run from ending. Leaving now is as safe as a crash."""
         if self.directory:
-            self.directory.record.state = "forced"
-            with suppress(OSError):
-                self.directory.save_record()
+            with suppress(OSError, RowferryError):  # only in the report: the store may be what is stuck
+                self.directory.write(self.directory.label, self.directory.read_label() | {"state": "forced"})
         _say("Forced to stop. `rowferry status` shows where the run stands.")
         os._exit(self.exit_code or 130)
 

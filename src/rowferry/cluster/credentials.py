@@ -5,12 +5,15 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from rowferry.core.credentials import names_credential
 from rowferry.core.errors import JobError
-from rowferry.core.secrets import Secrets, names_credential
+from rowferry.core.secrets import Secrets
 from rowferry.core.values import to_json
 from rowferry.job.document import Document
+from rowferry.job.inputs import env_names_in
 from rowferry.job.job import Job
 from rowferry.template.environment import Environment
+from rowferry.template.expression import env_names
 from rowferry.template.place import Place
 
 _PASSWORD_IN_URL = re.compile(r'://[^/:@\s"]*:[^/\s"{]+@|[?&](?:ssl)?password=[^{&"]')
@@ -47,29 +50,31 @@ def _credentials(node: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
 def load_job(path: Path) -> Job:
     """For the command, which sends nothing, and so needs no credentials of its own."""
     document = Document.read(path := path.absolute())
-    names = re.findall(r"\benv\.(\w+)", to_json([value for _, value in _credentials(document.data)]).decode())
+    names = [name for _, value in _credentials(document.data) for name in env_names(str(value))]
     env = Environment(path.parent, Secrets())
-    job = Job(document, path.parent, path, {name: f"only-on-workers-{name}" for name in names if not env.get(name)})
+    stand_ins = {name: f"only-on-workers-{name}" for name in names if not env.get(name)}
+    job = Job(document, path.parent, path, stand_ins)
+    job.lacks_credentials = bool(stand_ins)
     refuse_stored_credentials(job)
     return job
 
 
-def refuse_literals_in_bodies(job: Job) -> None:
-    """For `run` alone. A run that is stored already must be able to end, and with `env` it would be another job."""
-    if places := job.secrets.places_in_bodies:
-        raise job.document.error(places[0], f"this credential would be stored in the database. {_ADVICE}")
+def for_workers(data: dict[str, Any]) -> dict[str, Any]:
+    """Where the job's state is, and whose, is the command's business."""
+    varies = data.get("state", {}).get("varies", [])
+    return data | {"state": {"varies": [name for name in varies if name in env_names_in(data | {"state": {}})]}}
 
 
 def refuse_stored_credentials(job: Job) -> None:
     if job.spec.input.airbyte:
         why = "a connector is a command, and workers run none: it would see all their variables. Leave out --cluster."
         raise job.document.error(("input", "airbyte"), why)
-    for place, value in _credentials(job.document.data):
+    for place, _ in _credentials(job.document.data):
         if place[-1] == "refresh_token":
             why = "workers cannot share a refresh token, which may work only once. Use client credentials."
             raise job.document.error(place, why)
-        if "{{" not in str(value) and len(str(value)) > 1:
-            raise job.document.error(place, f"this credential would be stored in the database. {_ADVICE}")
-    text = to_json(job.document.data).decode()
-    if job.secrets.mask(text, literals_only=True) != text or _PASSWORD_IN_URL.search(text):
+    for credential in job.identity.credentials:
+        if credential.is_literal and len(credential.value) > 1:  # some APIs want any one letter for a password
+            raise job.document.error(credential.place, f"this credential would be stored in the database. {_ADVICE}")
+    if _PASSWORD_IN_URL.search(to_json(for_workers(job.document.data)).decode()):
         raise JobError(f"{job.name} spells out a credential, which would be stored in the database. {_ADVICE}")

@@ -4,7 +4,8 @@ import asyncio
 import tempfile
 import time
 from collections.abc import Collection
-from contextlib import AsyncExitStack, closing
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from rowferry.cluster.credentials import AllowedOnly, refuse_stored_credentials
@@ -15,17 +16,19 @@ from rowferry.core.protocols import Stop
 from rowferry.core.values import from_json
 from rowferry.http.caller import Caller
 from rowferry.job.document import Document
-from rowferry.job.fingerprint import hosts_fingerprint
 from rowferry.job.inputs import LevelPlan
 from rowferry.job.job import Job
-from rowferry.run.inputs import STDIN, Given, Inputs
-from rowferry.run.mover import Mover
+from rowferry.run import targets
+from rowferry.run.accounts import Account
+from rowferry.run.inputs import STDIN, Inputs, StandIn
 from rowferry.run.options import Options
-from rowferry.run.outside import Outside
+from rowferry.run.output_state import OutputState
+from rowferry.run.pipeline import Pipeline
+from rowferry.run.services import Services
 from rowferry.state.lane import ATTEMPT_BITS, OwnedLane
-from rowferry.state.postgres import Postgres
-from rowferry.state.run_store import RunStore
-from rowferry.state.sent import KeyMemory
+from rowferry.state.postgres import Postgres, cluster_address
+from rowferry.state.store import Store, setting
+from rowferry.state.vault import NO_VAULT
 
 WATCH_SECONDS = 0.05
 REPORT_SECONDS = 0.5
@@ -37,17 +40,16 @@ class _RemoteInputs(Inputs):
         return []  # the command has read the files
 
 
-async def work_lane(run_id: str, number: int, epoch: int, env: Collection[str], stop: Stop) -> bool:
+async def work_lane(schema: str, number: int, epoch: int, env: Collection[str], stop: Stop) -> bool:
     """Whether the lane needs no worker any more. False if it is to be handed over."""
-    with closing(Postgres.for_run(run_id)) as db:
-        store = RunStore(db)
+    with closing(Store(Postgres.open_store(cluster_address(), schema))) as store:
         if store.generation() > epoch >> ATTEMPT_BITS:
             return True  # a command has taken the run back
-        lane = store.own(number, epoch)
-        order = store.note("order", Order)
+        lane = store.take(number, epoch)
+        order = store.facet("order", Order)
         assert order is not None
         turn = _Turn(store, lane, order, stop)
-        async with AsyncExitStack() as cleanup:
+        with ExitStack() as cleanup:
             try:
                 await turn.run(env, cleanup)
             except (StaleOwner, asyncio.CancelledError):
@@ -59,38 +61,54 @@ async def work_lane(run_id: str, number: int, epoch: int, env: Collection[str], 
 
 
 class _Turn:
-    def __init__(self, store: RunStore, lane: OwnedLane, order: Order, stop: Stop) -> None:
+    def __init__(self, store: Store, lane: OwnedLane, order: Order, stop: Stop) -> None:
         self._store, self._lane, self._order, self._stop = store, lane, order, stop
         self._report = Report(lane.epoch, 0, False, 0, 0, 0, None, [])
-        self._mover: _LaneMover | None = None
+        self._pipeline: _LanePipeline | None = None
         self._run_is_stopping = False
 
     def mask(self, text: str) -> str:
-        return self._mover.job.secrets.mask(text) if self._mover else text
+        return self._pipeline.job.secrets.mask(text) if self._pipeline else text
 
-    async def run(self, env: Collection[str], cleanup: AsyncExitStack) -> None:
+    async def run(self, env: Collection[str], cleanup: ExitStack) -> None:
         order = self._order
         self._obey()
         self._send_report()
         if self._stop.requested:
             return
         job = _load_job(order, env, cleanup)
-        if hosts_fingerprint(job) != order.record.fingerprints.hosts:
+        if job.identity.hosts != order.hosts:
             raise JobError("its `env` values name another host or database than the command's. Make them agree.")
-        lanes, number = order.record.lanes, self._lane.number
+        if order.checks_account:
+            self._check_account(job)
+        run = self._store.latest_run()
+        assert run is not None
+        lanes, number = run.lanes, self._lane.number
         share = order.concurrency // lanes + (number <= order.concurrency % lanes)
-        outside = Outside(make_pace=lambda name, rate: LeasedPace(self._store.db, f"rate {name}", rate, time.monotonic))
-        options = Options(concurrency=share, stop=self._stop, on_message=self._say, outside=outside)
-        inputs = _RemoteInputs(job, Given(STDIN if order.replaced else None))
-        routes = routes_for(job, lanes, order.replaced)
-        self._mover = _LaneMover(inputs, options, order.record, self._store, self._lane, cleanup, routes)
-        watching = asyncio.create_task(self._watch(self._mover.caller))
+        services = Services(
+            make_pace=lambda name, rate: LeasedPace(self._store.db, f"rate {name}", rate, time.monotonic)
+        )
+        options = Options(concurrency=share, stop=self._stop, on_message=self._say, services=services)
+        inputs = _RemoteInputs(job, StandIn(STDIN if run.partial else None))
+        self._pipeline = _LanePipeline(inputs, options, run, self._store, NO_VAULT, cleanup, routes_for(job, run))
+        if targets.is_stored(job):
+            self._pipeline.outputs = OutputState(inputs, self._store, run.answers)
+        watching = asyncio.create_task(self._watch(self._pipeline.caller))
         try:
-            await self._mover.move(order)
+            await self._pipeline.move(order)
         finally:
             watching.cancel()
         if watching.done() and not watching.cancelled():
             watching.result()
+
+    def _check_account(self, job: Job) -> None:
+        account = Account(job, self._store)
+        if account.is_in_doubt:
+            raise JobError(
+                "its credentials are not those of the last run. Use `run --cluster --keep-state` if they are the same "
+                "account's. If they are another's, give the job a `state.account`."
+            )
+        self._store.write(account.accepting(is_vouched=True))
 
     def end(self) -> bool:
         self._spread_halt()
@@ -100,14 +118,14 @@ class _Turn:
 
     def _spread_halt(self) -> None:
         if (reason := self._stop.halt_reason) and not self._run_is_stopping:
-            self._lane.write([self._store.noting("control", Control(True, halt_reason=self.mask(reason)))])
+            self._lane.write([setting("control", Control(True, halt_reason=self.mask(reason)))])
             self._run_is_stopping = True
 
     def _say(self, text: str) -> None:
         self._report.messages = [*self._report.messages, text][-KEPT_MESSAGES:]
 
     def _obey(self) -> None:
-        control = self._store.note("control", Control) or Control()
+        control = self._store.facet("control", Control) or Control()
         if control.stop:
             self._run_is_stopping = True
             self._stop.request()
@@ -119,11 +137,11 @@ class _Turn:
     def _send_report(self) -> None:
         report = self._report
         report.at = time.time()
-        if mover := self._mover:
-            meter = mover.meter
+        if pipeline := self._pipeline:
+            meter = pipeline.meter
             report.requests, report.throttled, report.seconds = meter.requests, meter.throttled, meter.seconds
-            report.limiting = mover.limiting()
-        self._lane.write([self._store.noting(f"report {self._lane.number}", report)])
+            report.limiting, report.repeats = pipeline.limiting(), pipeline.repeats
+        self._lane.write([setting(f"report {self._lane.number}", report)])
 
     async def _watch(self, caller: Caller | None) -> None:
         try:
@@ -140,27 +158,27 @@ class _Turn:
             raise
 
 
-def _load_job(order: Order, env: Collection[str], cleanup: AsyncExitStack) -> Job:
+def _load_job(order: Order, env: Collection[str], cleanup: ExitStack) -> Job:
     data = from_json(order.job)
     if order.ca_pem is not None:
         ca_file = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "ca.pem")
         ca_file.write_text(order.ca_pem, "latin-1")
         data["execution"]["tls"]["ca_file"] = str(ca_file)
-    job = Job(Document(order.record.job_name, data), Path.cwd(), None, AllowedOnly(env))
+    job = Job(Document(order.name, data), Path.cwd(), None, AllowedOnly(env))
     refuse_stored_credentials(job)
     return job
 
 
-class _LaneMover(Mover):
+class _LanePipeline(Pipeline):
     def readers(self) -> int:
-        return self._all_readers if has_one_reader(self.job) else self.concurrency
+        return self._all_readers if has_one_reader(self.job, self.run) else self.concurrency
 
     def more_coming(self) -> bool:
-        return self.store.has_waiting()
+        return self.reading.has_waiting()
 
     async def move(self, order: Order) -> None:
         self._all_readers = order.concurrency
-        read = self._read(order.until) if self.store.has_waiting() else None
+        read = partial(self._read, order.until) if self.reading.has_waiting() else None
         if read and order.delivers and not self.inputs.shares_origin_with_target():
             await self.side_by_side(read, self._deliver(order.has_succeeded))
             return
@@ -172,16 +190,12 @@ class _LaneMover(Mover):
             await self.halting(self._deliver(order.has_succeeded))
 
     async def _read(self, until: float) -> None:
-        self.open_streams(KeyMemory(self.store.db))
-        if guard := self.screens.keys:  # the copy of the job's memory does not have this run's own results
-            for entry in self.store.entries({}):
-                guard.add_met(result for result in entry.results if result.retries >= 0)
         await self.intake().run(until, self.more_coming)
 
     async def _deliver(self, has_succeeded: bool) -> None:
         if self.job.steps:
             await self.send(has_succeeded)
-        elif self.lane.number in self.partitions.routes.blocks:
+        elif self.store.lane.number in self.partitions.routes.blocks:
             await self.load()
         while self.more_coming() and not self.stop.requested:
             await asyncio.sleep(WATCH_SECONDS)

@@ -1,21 +1,25 @@
-"""The command's side of a run on a cluster. It reads and writes files and keeps the memory, and sends no rows."""
+"""The command's side of a run on a cluster. It reads and writes files, and sends no rows."""
 
 import asyncio
-from contextlib import AsyncExitStack, suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
+from functools import partial
 
+from rowferry.cluster.credentials import for_workers
 from rowferry.cluster.plan import Control, Order, Report, command_loads, routes_for
 from rowferry.cluster.workflow import RunWorkflow, connect, task_queue
 from rowferry.core.errors import Halt, JobError
 from rowferry.core.values import to_json
 from rowferry.engine.intake import Intake
+from rowferry.run.edits import Edits
 from rowferry.run.inputs import Inputs
 from rowferry.run.options import Options
 from rowferry.run.session import Session
-from rowferry.state.directory import RunDirectory
-from rowferry.state.lane import ATTEMPT_BITS
-from rowferry.state.memory import Memory
-from rowferry.state.run_store import RunStore
+from rowferry.run.workspace import Workspace
+from rowferry.state.lane import ATTEMPT_BITS, OwnedLane
+from rowferry.state.postgres import Postgres
+from rowferry.state.runs import Run
+from rowferry.state.store import setting
 
 from temporalio.client import WorkflowExecutionStatus  # isort: skip (after our own modules, which say what to install)
 from temporalio.service import RPCError  # isort: skip
@@ -28,18 +32,10 @@ _RPC = timedelta(seconds=3)
 
 class ClusterSession(Session):
     def __init__(
-        self,
-        inputs: Inputs,
-        options: Options,
-        memory: Memory,
-        directory: RunDirectory,
-        store: RunStore,
-        closing: AsyncExitStack,
+        self, inputs: Inputs, options: Options, run: Run, space: Workspace, edits: Edits, stack: ExitStack
     ) -> None:
-        lanes = directory.record.lanes
-        super().__init__(
-            inputs, options, memory, directory, store, closing, routes_for(inputs.job, lanes, inputs.replaced)
-        )
+        super().__init__(inputs, options, run, space, edits, stack, routes_for(inputs.job, run))
+        lanes = run.lanes
         if options.limit is not None:
             raise JobError("--limit is for a trial on this machine, and this run is on a cluster. Leave it out.")
         if self.concurrency < lanes:
@@ -57,26 +53,32 @@ class ClusterSession(Session):
         return self._workers_busy
 
     async def _move_rows(self, read: bool, renew: bool, has_succeeded: bool) -> None:
-        self._client, self._has_succeeded, self._renewing = await connect(), has_succeeded, renew
+        self._client, self._has_succeeded, self._workers_read_first = await connect(), has_succeeded, renew
         if await self._status(self.store.generation()) == WorkflowExecutionStatus.RUNNING:
             self.options.on_message("Attached to the run, which its workers have kept going.")
             await self.halting(self._follow(self.store.generation()))
-        if read and self.screens.may_refuse and not self.inputs.whole:
-            raise JobError(
-                "Earlier runs sent rows that workers could not tell from new ones. Add `input.key`, or use --again."
-            )
-        if read and not self.stop.requested:
-            await self._read_first(renew)
-        if not self.stop.requested:
-            self._workers_busy = True
-            working = self._run_workers(self.store.until() or 0, delivers=True)
-            await self.side_by_side(working, self._deliver(has_succeeded))
+        await super()._move_rows(read, renew, has_succeeded)
+
+    def _must_read_first(self) -> bool:
+        """What is on this machine always is. The workers' partitions are too, if their rows could raise a question."""
+        self._workers_read_first |= self._may_ask()
+        return True
+
+    async def _read_first(self, renew: bool) -> None:
+        await self.read_to_end(partial(self._read, renew))
+
+    async def _read_and_deliver(self, read: bool, renew: bool, has_succeeded: bool) -> None:
+        self._workers_busy = True
+        workers = partial(self._run_workers, self.run.until or 0, delivers=True)
+        await self.side_by_side(workers, self._deliver(has_succeeded))
 
     async def _read_waiting(self, intake: Intake, until: float) -> None:
         await intake.run(until)  # only what is on this machine: the other partitions are in the workers' lanes
-        if self._renewing and self.store.has_waiting() and not self.stop.requested:
+        if self._workers_read_first and self.reading.has_waiting() and not self.stop.requested:
             await self._run_workers(until, delivers=False)
-        self._renewing = False
+            for report, _ in self._reports.values():
+                self.repeats.add(report.repeats)
+        self._workers_read_first = self._may_ask()
 
     async def _deliver(self, has_succeeded: bool) -> None:
         if command_loads(self.job):
@@ -87,14 +89,22 @@ class ClusterSession(Session):
     async def _run_workers(self, until: float, delivers: bool) -> None:
         try:
             generation = self._take_lanes()
-            if self.job.keyed and self.job.steps and self.store.has_waiting() and not self.record.again:
-                self.lane.write(self.memory.keys.copy())
             ca_file = self.job.fixed_text(self.job.spec.execution.tls.ca_file)
             ca_pem = (self.job.folder / ca_file).read_text("latin-1") if ca_file else None
-            job, replaced = to_json(self.job.document.data).decode(), self.inputs.replaced
-            order = Order(job, ca_pem, self.record, self.concurrency, until, replaced, delivers, self._has_succeeded)
-            self.lane.write([self.store.noting("order", order), self.store.noting("control", Control())])
-            arguments = [self.record.run_id, len(self._lanes), generation]
+            order = Order(
+                name=self.job.name,
+                job=to_json(for_workers(self.job.document.data)).decode(),
+                ca_pem=ca_pem,
+                hosts=self.job.identity.hosts,
+                checks_account=self.job.lacks_credentials,
+                concurrency=self.concurrency,
+                until=until,
+                delivers=delivers,
+                has_succeeded=self._has_succeeded,
+            )
+            self.store.write([setting("order", order), setting("control", Control())])
+            assert isinstance(self.store.db, Postgres)
+            arguments = [self.store.db.schema, len(self._lanes), generation]
             try:
                 await self._client.start_workflow(
                     RunWorkflow.run, args=arguments, id=self._id(generation), task_queue=task_queue()
@@ -109,11 +119,11 @@ class ClusterSession(Session):
         """Fences off whoever works the lanes now. Gives the generation for the next workers."""
         generation = self.store.generation() + 1
         for lane in self._lanes:
-            self.store.own(lane, generation << ATTEMPT_BITS)
+            OwnedLane(self.store.db, lane, generation << ATTEMPT_BITS)
         return generation
 
     def _id(self, generation: int) -> str:
-        return f"rowferry-{self.record.run_id}-{generation}"
+        return f"rowferry-{self.run.id}-{generation}"
 
     async def _status(self, generation: int) -> WorkflowExecutionStatus | None:
         with suppress(RPCError):  # the lanes go on while Temporal is away
@@ -132,7 +142,7 @@ class ClusterSession(Session):
         while True:
             control = Control(self.stop.requested, self.stop.forced, self.stop.halt_reason)
             if control != sent:
-                self.lane.write([self.store.noting("control", sent := control)])
+                self.store.write([setting("control", sent := control)])
             now, unfinished, silent = self._read_reports(generation, began)
             if not unfinished or (self.stop.requested and unfinished == silent):
                 break
@@ -151,7 +161,7 @@ class ClusterSession(Session):
             if silent and not asking and now - asked_at > SILENT_SECONDS:
                 asking, asked_at = asyncio.create_task(self._status(generation)), now
             await asyncio.sleep(POLL_SECONDS)
-        if reason := (self.store.note("control", Control) or Control()).halt_reason:
+        if reason := (self.store.facet("control", Control) or Control()).halt_reason:
             self.stop.halt(reason)
         if unfinished:
             self._take_lanes()
@@ -160,10 +170,10 @@ class ClusterSession(Session):
 
     def _read_reports(self, generation: int, began: float) -> tuple[float, set[int], set[int]]:
         """The time, the lanes that are not done, and those of them that are silent."""
-        meter, found = self.meter, self.store.notes("report ", Report)
+        meter, found = self.meter, self.store.facets("report ", Report)
         now = self.clock.monotonic()
         for lane in self._lanes:
-            report, before = found.get(f"report {lane}"), self._reports.get(lane, (None,))[0]
+            report, before = found.get(str(lane)), self._reports.get(lane, (None,))[0]
             if report is None or report.epoch >> ATTEMPT_BITS != generation or report == before:
                 continue
             self._reports[lane] = (report, now)

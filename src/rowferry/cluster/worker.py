@@ -12,7 +12,7 @@ from rowferry.core.errors import RowferryError
 from rowferry.core.protocols import Stop
 from rowferry.run.loop import in_background
 from rowferry.state.lane import ATTEMPT_BITS
-from rowferry.state.postgres import Postgres, UnknownRun, database_url
+from rowferry.state.postgres import Postgres, UnknownStore, cluster_address
 
 from temporalio import activity  # isort: skip (after our own modules, which say what to install)
 from temporalio.exceptions import ApplicationError  # isort: skip
@@ -22,24 +22,28 @@ LANES_PER_SECOND = 4
 """A worker that has just taken a lane waits before it asks for another, so lanes spread over the workers."""
 
 
+def _run_id() -> str:
+    return (activity.info().workflow_id or "").removeprefix("rowferry-").rpartition("-")[0]
+
+
 class _Lanes:
     def __init__(self, env: Sequence[str], stop: Stop, say: Callable[[str], None]) -> None:
         self._env, self._stop, self._say = env, stop, say
 
     @activity.defn(name=LANE_ACTIVITY)
-    async def work(self, run_id: str, lane: int, generation: int) -> None:
-        name, stop = f"Run {run_id}, lane {lane}", Stop()
+    async def work(self, schema: str, lane: int, generation: int) -> None:
+        name, stop = f"Run {_run_id()}, lane {lane}", Stop()
         epoch = (generation << ATTEMPT_BITS) + activity.info().attempt
         self._say(f"{name}: taken.")
         try:
             done = await self._follow(
-                asyncio.wrap_future(in_background(work_lane(run_id, lane, epoch, self._env, stop))), stop
+                asyncio.wrap_future(in_background(work_lane(schema, lane, epoch, self._env, stop))), stop
             )
         except Exception as error:
             # Temporal would keep the error's text in the clear, so it gets only the kind.
             self._say(f"{name}: lost: {error if isinstance(error, RowferryError) else type(error).__name__}")
             kind = type(error).__name__
-            is_lasting = isinstance(error, UnknownRun) or not isinstance(error, RowferryError)
+            is_lasting = isinstance(error, UnknownStore) or not isinstance(error, RowferryError)
             raise ApplicationError(kind, type=kind, non_retryable=is_lasting) from None
         self._say(f"{name}: {'done' if done else 'handed over'}.")
         if not done:
@@ -60,7 +64,7 @@ class _Lanes:
 
 
 async def serve(allowed: Sequence[str], max_lanes: int, stop: Stop, say: Callable[[str], None]) -> None:
-    with closing(Postgres(database_url(), "public")):  # a wrong address should show now, not at the first lane
+    with closing(Postgres(cluster_address(), "public")):  # a wrong address should show now, not at the first lane
         pass
     logging.getLogger("temporalio").setLevel(logging.ERROR)  # it logs a traceback for every hand-over
     worker = Worker(

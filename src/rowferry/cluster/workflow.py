@@ -22,12 +22,12 @@ HEARTBEAT_SECONDS = 6
 @workflow.defn(name="rowferry.run", sandboxed=False)
 class RunWorkflow:
     @workflow.run
-    async def run(self, run_id: str, lanes: int, generation: int) -> None:
+    async def run(self, schema: str, lanes: int, generation: int) -> None:
         await asyncio.gather(
             *(
                 workflow.execute_activity(
                     LANE_ACTIVITY,
-                    args=[run_id, lane, generation],
+                    args=[schema, lane, generation],
                     start_to_close_timeout=timedelta(days=365),
                     heartbeat_timeout=timedelta(seconds=HEARTBEAT_SECONDS),
                     retry_policy=RetryPolicy(timedelta(seconds=1), backoff_coefficient=1),

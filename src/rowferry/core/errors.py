@@ -44,6 +44,13 @@ def missing_extra(feature: str, extra: str) -> JobError:
     return JobError(f"{feature} needs the '{extra}' extra. Install it with: pip install 'rowferry[{extra}]'")
 
 
+def asking(seen: str, answers: dict[str, str]) -> JobError:
+    """A doubt that only the user can decide: what was seen, and for each reading of it the way to go on."""
+    width = max(map(len, answers))
+    lines = [f"  {answer:{width}}  {reading}" for answer, reading in answers.items()]
+    return JobError("\n".join([seen, "Nothing was sent or written. To go on:", *lines]))
+
+
 def damaged(path: object, why: object) -> JobError:
     return JobError(
         f"{path} is damaged ({why}). Restore it from a backup. To start afresh, knowing that rows may then be sent or "

@@ -51,13 +51,16 @@ class Released(Exception):
     """The run is stopping, so this unit goes back to the spool."""
 
 
-class Lane(Protocol):
-    """One owner's share of the spool and the journal. Every write is durable when it returns."""
-
+class Spool(Protocol):
     ack_level: int
+    """Every row below this sequence number has a result."""
 
     def blocks(self, start: int) -> Iterator[Block]:
         """The blocks from `start` on that are ready for delivery."""
+
+
+class Lane(Spool, Protocol):
+    """One owner's share of the spool and the journal. Every write is durable when it returns."""
 
     def open_entries(self) -> Iterable[Entry]:
         """The entries that speak of rows still in the spool."""
@@ -72,7 +75,7 @@ class Lane(Protocol):
         """Commits the entry, deletes and saves the level, all at once."""
 
 
-class Desk(Protocol):
+class Journal(Protocol):
     """What a sender asks of the window."""
 
     async def intend(self, unit: Unit) -> None:
@@ -91,7 +94,7 @@ class Sender(Protocol):
     keeps_order: bool
     """Whether rows may share a key, and must then go one after the other."""
 
-    async def deliver(self, unit: Unit, desk: Desk) -> None:
+    async def deliver(self, unit: Unit, journal: Journal) -> None:
         """Gives every row of the unit a result, or raises Halt or Released."""
 
     def unsent(self, rows: list[Row]) -> list[Result]:
@@ -122,7 +125,7 @@ class Screen(Protocol):
     def admit(self, page: Page, partition: Partition, lines: bytes | None) -> list[Block]:
         """`lines` are the page's rows as JSON lines, if the caller has made them."""
 
-    def finish(self) -> list[Block]:
+    def finish(self) -> Iterable[Block]:
         """At a partition's end."""
 
 

@@ -34,6 +34,7 @@ class Page(Struct, kw_only=True):
     """The header, in formats that have one. Every row then has exactly these keys."""
     exported_numbers: Sequence[int | None] | None = None
     """The `_row_number` of each row, in a file that `rowferry export` wrote."""
+    exported_statuses: Sequence[str] | None = None
 
     # A source that can go on from the middle says how.
     token: Any = None
@@ -52,7 +53,7 @@ class Page(Struct, kw_only=True):
 
     def select(self, indexes: Sequence[int]) -> "Page":
         """The same page with only these rows."""
-        per_row = ("rows", "lines", "numbers", "exported_numbers")
+        per_row = ("rows", "lines", "numbers", "exported_numbers", "exported_statuses")
         kept = {name: [values[at] for at in indexes] for name in per_row if (values := getattr(self, name))}
         faults = {new: self.faults[old] for new, old in enumerate(indexes) if old in self.faults}
         return replace(self, faults=faults, **kept)
@@ -73,6 +74,8 @@ class Partition(Struct, kw_only=True):
     highest: Any = None
     """The greatest cursor value, or the last opaque position, read so far."""
     began: float | None = None
+    from_start: bool = True
+    """No position tells which of its rows an earlier run has had."""
 
     @property
     def name(self) -> str:
@@ -84,6 +87,15 @@ def names_for(partition: Partition) -> dict[str, Any]:
     window = partition.window and {"start": partition.window[0], "end": partition.window[1]}
     state = OMIT if partition.state is None else partition.state
     return {"stream": partition.stream, "parent": partition.parent, "state": state, "window": window}
+
+
+def projected(value: Any, paths: list[tuple[str, ...]]) -> Any:
+    """Just those parts of a parent. With no paths, or one that is the whole, it is all of it."""
+    if not isinstance(value, dict) or not paths or () in paths:
+        return value
+    names = dict.fromkeys(path[0] for path in paths)
+    below = {name: [path[1:] for path in paths if path[0] == name] for name in names if name in value}
+    return {name: projected(value[name], inner) for name, inner in below.items()}
 
 
 def scope_of(stream: str, parent: Any, level: int = 0) -> str:

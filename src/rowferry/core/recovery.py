@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from rowferry.core.ranges import Ranges
-from rowferry.core.retry import UNSAFE
+from rowferry.core.retry import KEYED, UNSAFE
 from rowferry.core.rows import FRESH, UNKNOWN, Entry, Mark, Progress, Row, Unit, Verdict
 
 INTERRUPTED = Verdict(
@@ -21,9 +21,14 @@ def cannot_repeat(progress: Progress, risks: Sequence[str]) -> bool:
     return progress.doubt_since is not None and risks[progress.step] == UNSAFE
 
 
+def is_touched(progress: Progress) -> bool:
+    """Whether a request of the row was applied, or may have been."""
+    return progress.doubt_since is not None or bool(progress.applied) or progress.step > 0
+
+
 def _share(progress: Progress, row: Row, first_seq: int, size: int, index: int) -> Progress:
     if progress.batch:
-        known = row.past.progress  # a row fresh from the spool has none, and then its mark lists the whole batch
+        known = row.history.progress  # a row fresh from the spool has none, and then its mark lists the whole batch
         return replace(progress, batch_index=known.batch_index if known.batch == progress.batch else index)
     if progress.step or progress.round or progress.doubt_since is not None:
         return replace(progress, batch=first_seq, batch_size=size, batch_index=index)
@@ -48,10 +53,7 @@ class Recovery:
                 self._marks.pop(result.seq, None)
                 self._finished.add(result.seq, result.seq + 1)
         self.is_empty = not self._marks and not any(self._finished)
-        marks = self._marks.items()
-        self.touched = {
-            seq for seq, (mark, _) in marks if mark.progress.doubt_since is not None or mark.progress.applied
-        }
+        self.touched = {seq for seq, (mark, _) in self._marks.items() if is_touched(mark.progress)}
         """The rows that have no result, though a request of theirs was applied or may have been."""
 
     def unfinished(self, rows: list[Row], risks: Sequence[str]) -> list[Row]:
@@ -63,6 +65,8 @@ class Recovery:
             if found := self._marks.get(row.seq):
                 mark, index = found
                 progress = _share(mark.progress, row, mark.seqs[0], len(mark.seqs), index)
+                if risks[progress.step] == KEYED and not progress.idempotency_key:
+                    progress = replace(progress, doubt_since=None)  # it cannot leave before its key is on disk
                 verdict = INTERRUPTED if cannot_repeat(progress, risks) else None
-                row.past = replace(row.past, progress=progress, verdict=verdict)
+                row.history = replace(row.history, progress=progress, verdict=verdict)
         return rows

@@ -16,6 +16,8 @@ UNSAFE: Final = "unsafe"
 
 KEY_LIFETIME_SECONDS = 24 * 3600
 BREAKER_COUNT = 20
+CREDENTIALS_REFUSED = "the server refuses the credentials (401)"
+"""A run that halts with this is expected back with new credentials for the same account."""
 
 # What to do next. The first seven are also what a rule can say.
 SUCCEED: Final = "succeed"

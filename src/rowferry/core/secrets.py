@@ -1,49 +1,27 @@
-"""The job's environment, and keeping its credentials out of everything stored or printed."""
+"""Keeps a job's credentials out of what is printed or stored.
+
+Two kinds of value are known here. A credential is hidden everywhere. A setting, which is any other long `env` value, is
+hidden only in messages, in case it is a credential under an ordinary name.
+"""
 
 import base64
 import json
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable
 from urllib.parse import quote, quote_plus, unquote
 
-Place = tuple[str | int, ...]
-
-SECRET_LENGTH = 8
-"""An `env` value this long is treated as a credential."""
+from rowferry.core.credentials import LONG
 
 QUOTED_CHARACTERS = 80
 """How much of a value an error quotes."""
 
-_CREDENTIAL_NAME = re.compile(
-    r"authorization|cookie|secret|passw|signature|credential|api[-_]?key|(^|[-_])(auth|key|pwd|sig)$|token$", re.I
-)
-_NOT_CREDENTIAL = re.compile(r"idempoten|page|next|continu|sort|partition|sync", re.I)
-_SURELY_CREDENTIAL = re.compile(r"(secret|password|passwd|pwd|api[-_]?key|token)$", re.I)
-_FIELD_IN_TEXT = re.compile(r'(?<![\w-])([\w-]+)(?:"?\s*[:=]\s*"([^"]+)|=([^&\s"]+)|>([^<]+)</)')
+PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
+
 _MARK = re.compile(r"[^A-Za-z0-9_.-]")
-_PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
-
-
-def names_credential(name: str) -> bool:
-    """Whether a header or query parameter of this name holds a credential."""
-    return bool(_CREDENTIAL_NAME.search(name)) and not _NOT_CREDENTIAL.search(name)
-
-
-def _literal_credentials(node: Any, place: Place, name: str = "") -> Iterator[tuple[Place, str]]:
-    if isinstance(node, dict | list):
-        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
-            inner = key if isinstance(key, str) and key != "value" else name
-            yield from _literal_credentials(item, (*place, key), inner)
-    elif type(node) is str and not names_credential(name):
-        for field, *texts in _FIELD_IN_TEXT.findall(re.sub(r"(?s)\{\{.*?\}\}", "{{", node)):
-            if names_credential(field):
-                yield from _literal_credentials("".join(texts), (*place, field), field)
-    elif type(node) in (str, int) and names_credential(name) and not re.search(r"\{[{%]", text := str(node)):
-        shortest = 4 if _SURELY_CREDENTIAL.search(name) else SECRET_LENGTH
-        is_data = name.lower() == "key" and not (len(text) >= 16 and re.search(r"\d", text))  # as in {key: MARKETING}
-        if len(text) >= shortest and not is_data:
-            yield place, text
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+_PLACEHOLDER = re.compile("\ue000([^\ue000\ue001]*)\ue001([0-9]+)\ue002")
+_AS_A_WORD = r"(?<![^\W_]){}(?![^\W_])"
+_AS_A_VALUE = r'(?:(?<==){0}(?=[&#"])|(?<="){0}(?="))'
 
 
 def _spellings(value: str) -> list[str]:
@@ -85,82 +63,94 @@ def _escaped_anyhow(value: str) -> str:
 
 class Secrets:
     def __init__(self) -> None:
+        self._spellings: dict[str, list[str]] = {}
+        """By label."""
         self._labels: dict[str, tuple[str, int]] = {}
-        self._values: dict[str, list[str]] = {}
-        self._pattern: re.Pattern[str] | None = None
-        self._with_marks: dict[str, str] = {}
-        self._in_bodies: Secrets | None = None
-        """Kept apart, as stored digests are made with these unmasked."""
-        self.places_in_bodies: list[Place] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._labels)
+        """For each spelling, its label and its index there."""
+        self._credentials: set[str] = set()
+        """The labels that are not mere settings."""
+        self._escaped: dict[str, str] = {}
+        self._patterns: dict[tuple[bool, str], re.Pattern[str]] = {}
 
     def add(self, label: str, value: str) -> None:
-        if not value.strip() or value in self._labels:
-            return
-        while label in self._values and not label.endswith("_token"):  # `reveal` needs each to have its own
-            label += "'"
-        self._values[label] = _spellings(value)
-        for index, spelling in enumerate(self._values[label]):
-            self._labels.setdefault(spelling, (label, index))
-        self._pattern = None
-        if len(value) >= SECRET_LENGTH and _MARK.search(value):
-            self._with_marks[_escaped_anyhow(value)] = label
-        self.add_password_of(label, value)
+        """A credential. One that is known already keeps its first label."""
+        if value.strip():
+            self.add_setting(label, value)
+            self._credentials.add(self._labels[value][0])
+            self._patterns.clear()
         if label.startswith("cookie"):
-            for crumb in re.findall(rf"=([^;\s]{{{SECRET_LENGTH},}})", value):
+            for crumb in re.findall(rf"=([^;\s]{{{LONG},}})", value):
                 self.add("a cookie", crumb)
 
+    def add_setting(self, label: str, value: str) -> None:
+        if not value.strip() or value in self._labels:
+            return
+        # `reveal` needs each value to have its own label, but for a token that a newer one replaces.
+        while label in self._spellings and not label.endswith("_token"):
+            label += "'"
+        self._spellings[label] = _spellings(value)
+        for index, spelling in enumerate(self._spellings[label]):
+            self._labels.setdefault(spelling, (label, index))
+        self._patterns.clear()
+        if len(value) >= LONG and _MARK.search(value):
+            self._escaped[_escaped_anyhow(value)] = label
+        self.add_password_of(label, value)
+
     def add_password_of(self, label: str, url: str) -> None:
-        if password := _PASSWORD_IN_URL.search(url):
+        if password := PASSWORD_IN_URL.search(url):
             self.add(f"{label} password", unquote(password[1]))
 
-    def add_literals(self, node: Any, place: Place) -> None:
-        """The credentials that the job spells out in a body, at any depth."""
-        for found, value in _literal_credentials(node, place):
-            self._in_bodies = self._in_bodies or Secrets()
-            self._in_bodies.add(".".join(map(str, found)), value)
-            self.places_in_bodies.append(found)
+    def values(self) -> dict[str, str]:
+        """By label."""
+        return {label: spellings[0] for label, spellings in self._spellings.items()}
 
-    def mask(self, text: str, literals_only: bool = False) -> str:
-        """`text` with each credential replaced by its name."""
-        text = self.mask_for_digest(text, literals_only)
-        return self._in_bodies.mask(text) if self._in_bodies and not literals_only else text
+    def mask(self, text: str) -> str:
+        """For a message: each credential and setting is replaced by its name."""
+        return self._masked(text, only_credentials=False)
 
-    def mask_for_digest(self, text: str, literals_only: bool = False) -> str:
-        """It leaves a body's literals; with `literals_only`, it masks only the long ones that the job spells out."""
+    def mask_credentials(self, text: str) -> str:
+        return self._masked(text, only_credentials=True)
 
-        def name(found: re.Match[str]) -> str:
-            label = self._labels[found[0]][0]
-            is_literal = not label.startswith("env.") and len(found[0]) >= SECRET_LENGTH
-            return f"[{label}]" if is_literal or not literals_only else found[0]
+    def conceal(self, json_text: str) -> str:
+        """For a reply that is stored: `reveal` will put back the credentials of that later day."""
+        pattern = self._pattern(only_credentials=True, if_short=_AS_A_VALUE)
+        return pattern.sub(lambda found: "\ue000{}\ue001{}\ue002".format(*self._labels[found[0]]), json_text)
 
-        text = self._matcher().sub(name, text)
-        if literals_only:
-            return text
-        for pattern, label in self._with_marks.items():
-            text = f"[{label}]".join(re.split(pattern, text))
-        return text
+    def conceal_links(self, json_text: str) -> str:
+        """For a position or a parent. Only its links can hold a credential, and the rest must stay as it is."""
 
-    def conceal(self, text: str) -> str:
-        """Like `mask`, but `reveal` can put back the credentials of that later day."""
-        text = self._matcher().sub(lambda found: "\ue000{}\ue001{}\ue002".format(*self._labels[found[0]]), text)
-        return self._in_bodies.conceal(text) if self._in_bodies else text
+        def concealed(found: re.Match[str]) -> str:
+            is_link = "://" in found[0] or "=" in found[0]
+            return self.conceal(found[0]) if is_link else found[0]
+
+        return _JSON_STRING.sub(concealed, json_text) if self._credentials else json_text
 
     def reveal(self, text: str) -> str:
         def value(found: re.Match[str]) -> str:
-            return self._values[found[1]][int(found[2])] if found[1] in self._values else found[0]
+            spellings = self._spellings.get(found[1])
+            return spellings[int(found[2])] if spellings else found[0]
 
-        text = self._in_bodies.reveal(text) if self._in_bodies else text
-        return re.sub("\ue000([^\ue000\ue001]*)\ue001([0-9]+)\ue002", value, text)
+        return _PLACEHOLDER.sub(value, text)
 
-    def _matcher(self) -> re.Pattern[str]:
-        if self._pattern is None:
-            # A short password is masked only as a whole word, or it would eat into ordinary text.
-            options = [
-                re.escape(text) if len(text) >= SECRET_LENGTH else rf"(?<![^\W_]){re.escape(text)}(?![^\W_])"
-                for text in sorted(self._labels, key=len, reverse=True)
-            ]
-            self._pattern = re.compile("|".join(options) or "(?!)")
-        return self._pattern
+    def _masked(self, text: str, only_credentials: bool) -> str:
+        pattern = self._pattern(only_credentials, if_short=_AS_A_WORD)
+        text = pattern.sub(lambda found: f"[{self._labels[found[0]][0]}]", text)
+        for escaped, label in self._escaped.items():
+            if label in self._credentials or not only_credentials:
+                text = f"[{label}]".join(re.split(escaped, text))
+        return text
+
+    def _pattern(self, only_credentials: bool, if_short: str) -> re.Pattern[str]:
+        if (only_credentials, if_short) not in self._patterns:
+            known = self._labels.items()
+            wanted = [text for text, (label, _) in known if label in self._credentials or not only_credentials]
+            self._patterns[only_credentials, if_short] = _any_of(wanted, if_short)
+        return self._patterns[only_credentials, if_short]
+
+
+def _any_of(texts: Iterable[str], if_short: str) -> re.Pattern[str]:
+    """A short password is found only where `if_short` allows, or it would eat into ordinary text."""
+    options = []
+    for text in sorted(texts, key=len, reverse=True):
+        options.append(re.escape(text) if len(text) >= LONG else if_short.format(re.escape(text)))
+    return re.compile("|".join(options) or "(?!)")

@@ -40,7 +40,7 @@ class Tally(Struct):
     def add(self, entry: Entry) -> None:
         plain = entry.loaded
         for result in entry.results:
-            if result.past is None and not result.retries:
+            if result.history is None and not result.retries:
                 plain += 1
             else:
                 self._add_unusual(result)
@@ -54,8 +54,8 @@ class Tally(Struct):
         self._count(result.outcome, 1)
         self.attempts += result.retries + 1
         self.retried += result.retries > 0
-        if result.past and result.past.previous:
-            outcome, name = result.past.previous
+        if result.history and result.history.previous:
+            outcome, name = result.history.previous
             self._count(outcome, -1)
             if cause := self.causes.get(name) or self.causes.get(outcome):
                 cause.count -= 1

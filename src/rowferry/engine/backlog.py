@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from rowferry.core.protocols import Lane, Sender
 from rowferry.core.recovery import Recovery
-from rowferry.core.rows import FRESH, NO_PAST, Key, Progress, Result, Row, Unit
+from rowferry.core.rows import FRESH, NO_HISTORY, Key, Progress, Result, Row, Unit
 
 
 class Backlog:
@@ -35,14 +35,18 @@ class Backlog:
             return False
         self._next_seq = block.stop
         rows = self._recovery.unfinished(block.rows(), self._sender.risks)
-        usual = not block.pasts and self._recovery.is_empty
+        usual = not block.histories and self._recovery.is_empty
         if not usual:
-            self._finish(self._sender.unsent([row for row in rows if row.past.verdict]))
-            rows = [row for row in rows if not row.past.verdict]
-            usual = all(row.past is NO_PAST for row in rows)
+            self._finish(self._sender.unsent([row for row in rows if row.history.verdict]))
+            rows = [row for row in rows if not row.history.verdict]
+            usual = all(row.history is NO_HISTORY for row in rows)
         if self._allowed is not None:
             rows = self._within_limit(rows, self._allowed)
-        if usual and not (self._filling and self._filling[0].past is not NO_PAST) and not self._must_keep_order(rows):
+        if (
+            usual
+            and not (self._filling and self._filling[0].history is not NO_HISTORY)
+            and not self._must_keep_order(rows)
+        ):
             self._form_usual(rows)
         else:
             for row in rows:
@@ -68,8 +72,8 @@ class Backlog:
     def _within_limit(self, rows: list[Row], allowed: int) -> list[Row]:
         # A batch that may have been applied goes again whole, or its idempotency key would change.
         last = (self._filling + rows[:allowed])[-1:]
-        batch = last[0].past.progress.batch if last else 0
-        while batch and allowed < len(rows) and rows[allowed].past.progress.batch == batch:
+        batch = last[0].history.progress.batch if last else 0
+        while batch and allowed < len(rows) and rows[allowed].history.progress.batch == batch:
             allowed += 1
         if allowed < len(rows):
             self.at_limit, self._next_seq = True, rows[allowed].seq
@@ -101,11 +105,11 @@ class Backlog:
         self._filling.append(row)
         if self._sender.keeps_order:
             self._filling_keys.add(row.key)
-        progress = row.past.progress
+        progress = row.history.progress
         if len(self._filling) >= (progress.batch_size if progress.batch else self._sender.batch_size):
             self.flush()
 
 
 def _shared_progress(row: Row) -> Progress:
-    progress = row.past.progress
+    progress = row.history.progress
     return FRESH if progress is FRESH or progress == FRESH else replace(progress, batch_index=0)

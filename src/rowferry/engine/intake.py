@@ -25,7 +25,9 @@ class Intake:
         stop: Stop,
         clock: Clock,
         say: Callable[[str], None],
+        after_discarding: Callable[[], None],
     ) -> None:
+        self._after_discarding, self._has_discarded = after_discarding, False
         self._store, self._concurrency, self._stop, self._clock, self._say = store, concurrency, stop, clock, say
         self._streams = {stream.name: stream for stream in streams}
         self._inbox = Inbox()
@@ -72,6 +74,10 @@ class Intake:
         return tasks
 
     def _start_waiting(self) -> None:
+        if self._has_discarded and not self._readers:
+            # No page is on its way to the store, so the screens can be put back in step with it.
+            self._has_discarded = False
+            self._after_discarding()
         for leaves, running in ((True, self._readers), (False, self._generators)):
             if len(running) < self._concurrency and not self._stop.requested:
                 for partition in self._store.waiting(leaves, self._concurrency):
@@ -118,6 +124,7 @@ class Intake:
             planned = [partition]
             if leaf and stream.cursor.incremental:
                 before = self._store.position(partition.scope)
+                partition.from_start = before.value is None or before.kind == "window"
                 try:
                     planned, position = stream.cursor.plan(partition, before, self._until)
                 except ReadError as error:
@@ -139,6 +146,7 @@ class Intake:
         self._store.close(partition, lambda mark: cursor.remembers(mark, position))
 
     def _fail(self, partition: Partition, error: Exception) -> None:
+        self._has_discarded = True
         if isinstance(error, TokenRefused):
             self._store.fail(partition, None)  # an error can be of both kinds: it fails now, and later starts afresh
         if isinstance(error, ReadError | RowError):

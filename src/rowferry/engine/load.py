@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Callable, Iterable
 
-from rowferry.core.protocols import Clock, Lane, Loader, Stop
-from rowferry.core.rows import Block, Entry, result_of
+from rowferry.core.protocols import Clock, Lane, Loader, Spool, Stop
+from rowferry.core.rows import NOT_SENT, Block, Entry, result_of
 
 LOAD_ROWS = 5000
 LOAD_BYTES = 4 << 20
@@ -15,16 +15,19 @@ def entry_for(blocks: Iterable[Block], now: float) -> Entry:
     """Accounts for loaded blocks. Intake puts the rows that it refused in blocks of their own."""
     entry = Entry(now)
     for block in blocks:
-        if block.pasts:
+        if block.histories:
             entry.results += [
-                result_of(row, row.past.verdict, -1, row.past) for row in block.rows() if row.past.verdict
+                result_of(row, row.history.verdict, NOT_SENT, row.history)
+                for row in block.rows()
+                if row.history.verdict
             ]
         else:
             entry.loaded += block.size
+            entry.receipts += [block.receipt] if block.receipt else []
     return entry
 
 
-def _next_blocks(lane: Lane) -> list[Block]:
+def next_blocks(lane: Spool) -> list[Block]:
     blocks, rows, size = [], 0, 0
     for block in lane.blocks(lane.ack_level):
         blocks.append(block)
@@ -37,8 +40,8 @@ def _next_blocks(lane: Lane) -> list[Block]:
 async def load(lane: Lane, loader: Loader, stop: Stop, clock: Clock, more_coming: Callable[[], bool]) -> None:
     while not stop.requested:
         last_look = not more_coming()
-        if blocks := _next_blocks(lane):
-            await loader.load([block for block in blocks if not block.pasts])
+        if blocks := next_blocks(lane):
+            await loader.load([block for block in blocks if not block.histories])
             lane.complete(blocks[-1].stop, entry_for(blocks, clock.wall()))
         elif last_look:
             return

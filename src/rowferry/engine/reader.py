@@ -3,11 +3,10 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
-from itertools import repeat
 
 from msgspec.structs import replace
-from xxhash import xxh3_128_digest, xxh32_intdigest
 
+from rowferry.core.digests import page_digests
 from rowferry.core.protocols import Clock, Seen, Stop, Stream
 from rowferry.core.reading import Page, Partition
 from rowferry.core.rows import Block
@@ -40,7 +39,8 @@ class Reader:
                     if page.last:
                         break
             if self._level.children is None:
-                await self._put_records(Records(replace(partition), self._stream.screen.finish(), held=True))
+                for block in self._stream.screen.finish():
+                    await self._put_records(Records(replace(partition), [block], held=True))
             self.complete = True
         except Exception as error:
             self._inbox.put_last(Failure(partition, error))
@@ -77,10 +77,10 @@ class Reader:
     def _without_seen(self, page: Page) -> tuple[Page, bytes | None, list[bytes]]:
         """The new rows, their lines if those are at hand, and the digests to remember."""
         lines, identity = to_json_lines(page.rows), self._stream.identity
-        digests = _digests(page, lines, identity)
+        digests = page_digests(page, lines, identity)
         keep: Sequence[int] = range(len(digests))
         for fields, bag in self._bags:
-            theirs = digests if fields == identity else _digests(page, lines, fields)
+            theirs = digests if fields == identity else page_digests(page, lines, fields)
             if again := bag.take([theirs[index] for index in keep]):
                 keep = [index for at, index in enumerate(keep) if at not in again]
         if len(keep) == len(digests):
@@ -90,10 +90,3 @@ class Reader:
     async def _put_records(self, records: Records) -> None:
         blocks: list[Block] = records.blocks
         await self._inbox.put(records, sum(block.size for block in blocks) + 1, sum(len(b.lines) for b in blocks))
-
-
-def _digests(page: Page, lines: bytes, fields: list[str] | None) -> list[bytes]:
-    if fields:
-        lines = to_json_lines([list(map(row.get, fields)) for row in page.rows])
-    seed = xxh32_intdigest(page.stream.encode()) if page.stream else 0  # equal rows of two streams are two rows
-    return list(map(xxh3_128_digest, lines.split(b"\n")[:-1], repeat(seed)))

@@ -100,14 +100,14 @@ class Window:
 
     async def _work(self, slot: int) -> None:
         ready, slots, stop = self.backlog.ready, self._slots, self._stop
-        deliver, desk = self._sender.deliver, self._recorder
+        deliver, journal = self._sender.deliver, self._recorder
         try:
             while not stop.requested and (ready or await self._refill()):
                 unit = ready.popleft()
                 slots[slot] = (unit.rows[0].seq, unit)
                 if unit.after:
                     await self._wait_for(unit.after)
-                await deliver(unit, desk)
+                await deliver(unit, journal)
                 slots[slot] = None
                 unit.done, unit.after, unit.rows = True, None, []  # the backlog may hold it for a second more
                 if self._unit_done:
@@ -154,5 +154,5 @@ class Window:
             self._recorder.note(unit)
             return
         for index, row in enumerate(unit.rows):
-            row.past = replace(row.past, verdict=INTERRUPTED, progress=share_of(unit, index))
+            row.history = replace(row.history, verdict=INTERRUPTED, progress=share_of(unit, index))
         self._recorder.finish(self._sender.unsent(unit.rows))

@@ -73,6 +73,7 @@ def restore(page: Page) -> Page:
         return page
     numbers = [to_text(row.get(_NUMBER)).strip() for row in page.rows]
     page.exported_numbers = [int(text) if text.isdecimal() and len(text) < 19 else None for text in numbers]
+    page.exported_statuses = [to_text(row.get(_STATUS)).strip() for row in page.rows]
     for row in page.rows:
         for name in EXPORT_COLUMNS:
             row.pop(name, None)

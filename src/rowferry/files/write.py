@@ -24,8 +24,8 @@ def check_target(target: Path, *, append: bool) -> None:
     format = _format(target)
     if append and format not in ("csv", "tsv", "jsonl"):
         raise JobError(
-            f"{target.name}: an incremental job adds to its output, which a {format} file does not allow. "
-            "Write .csv or .jsonl, or a table."
+            f"{target.name}: an incremental job, or `mode: append`, adds to its output, "
+            f"which a {format} file does not allow. Write .csv or .jsonl, or a table."
         )
     if os.path.isdir(target):
         raise JobError(f"{target} is a folder. Name a file to write.")

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from rowferry.core import retry, wire
 from rowferry.core.errors import Halt
-from rowferry.core.protocols import Clock, Desk, Meter
+from rowferry.core.protocols import Clock, Journal, Meter
 from rowferry.core.rate import LONGEST_WAIT_SECONDS
 from rowferry.core.recovery import in_doubt
 from rowferry.core.retry import Policy
@@ -40,6 +40,8 @@ class Transport(Protocol):
 
 class Masker(Protocol):
     def mask(self, text: str) -> str: ...
+
+    def mask_credentials(self, text: str) -> str: ...
 
     def add(self, label: str, value: str) -> None: ...
 
@@ -105,7 +107,7 @@ class Caller:
         request: Request,
         names: dict[str, Any],
         unit: Unit,
-        desk: Desk | None,
+        journal: Journal | None,
         trusted: bool = True,
     ) -> Reply | Refusal:
         """On success `names` holds the reply. A request that is not `trusted` goes to another origin, with no token."""
@@ -114,11 +116,11 @@ class Caller:
         while True:
             outgoing = request
             if endpoint.oauth2 or not gate.free:
-                outgoing = await self._prepare(request, gate, endpoint.oauth2 if trusted else None, unit, desk)
+                outgoing = await self._prepare(request, gate, endpoint.oauth2 if trusted else None, unit, journal)
             if unit.progress.doubt_since is not None and (expired := self._key_expired(endpoint, unit)):
                 return expired
-            if desk and not unit.intent:
-                await desk.intend(unit)
+            if journal and not unit.intent:
+                await journal.intend(unit)
             unit.active = unit.in_flight = True
             sent_at = monotonic()
             try:
@@ -136,7 +138,7 @@ class Caller:
             if trouble is None:
                 return reply
             course = course or _Course(request, trusted)
-            if refusal := await self._go_on(trouble, course, endpoint, outgoing, gate, sent_at, unit, desk):
+            if refusal := await self._go_on(trouble, course, endpoint, outgoing, gate, sent_at, unit, journal):
                 return refusal
             if course.request is not request:
                 request, trusted, gate = course.request, course.trusted, self.gate(endpoint, course.request.url)
@@ -160,10 +162,10 @@ class Caller:
         gate.throttled(sent_at, reply.headers, wait)
 
     async def _prepare(
-        self, request: Request, gate: Gate, oauth2: OAuth2 | None, unit: Unit, desk: Desk | None
+        self, request: Request, gate: Gate, oauth2: OAuth2 | None, unit: Unit, journal: Journal | None
     ) -> Request:
-        if desk and unit.intent and self.limiter.pause_left():
-            desk.note(unit)  # a crash in a long pause should leave no doubt
+        if journal and unit.intent and self.limiter.pause_left():
+            journal.note(unit)  # a crash in a long pause should leave no doubt
         if oauth2:
             await oauth2.header()  # before the permit too, or permits would pile up behind a slow refresh
         if not gate.free:
@@ -188,7 +190,7 @@ class Caller:
         gate: Gate,
         sent_at: float,
         unit: Unit,
-        desk: Desk | None,
+        journal: Journal | None,
     ) -> Refusal | None:
         """Makes ready for another attempt, or says why there will be none."""
         if trouble.action == retry.REFRESH and course.redirects and not course.trusted:
@@ -214,8 +216,8 @@ class Caller:
             return refusal_for(trouble, endpoint, unit, self.error_text(trouble.error))
         course.refreshed = action == retry.REFRESH
         course.free_retries += is_free
-        if desk:
-            desk.note(unit)
+        if journal:
+            journal.note(unit)
         if action == retry.THROTTLE and reply:
             self.throttle(gate, sent_at, reply, trouble.wait, unit)
         elif may_repeat and not is_free:
@@ -254,9 +256,9 @@ class Caller:
     def for_stranger(self, request: Request) -> Request:
         """The request as it may go to an origin that the job did not name."""
         address, _, query = request.url.partition("?")
-        kept = "&".join(pair for pair in query.split("&") if self._secrets.mask(pair) == pair)
+        kept = "&".join(pair for pair in query.split("&") if self._secrets.mask_credentials(pair) == pair)
         root = "/".join(address.split("/")[:3])
-        url = root + self._secrets.mask(address.removeprefix(root)) + (f"?{kept}" if kept else "")
+        url = root + self._secrets.mask_credentials(address.removeprefix(root)) + (f"?{kept}" if kept else "")
         return Request(
             request.method, url, {name: request.headers[name] for name in {"accept"} & request.headers.keys()}
         )
@@ -264,5 +266,5 @@ class Caller:
     def _refresh(self, course: _Course, endpoint: Endpoint, sent: Request, trouble: Trouble) -> None:
         header = sent.headers.get("authorization", "")
         if not (endpoint.oauth2 and course.trusted) or (course.refreshed and endpoint.oauth2.is_current(header)):
-            raise Halt(f"the server refuses the credentials (401): {self.error_text(trouble.error)}")
+            raise Halt(f"{retry.CREDENTIALS_REFUSED}: {self.error_text(trouble.error)}")
         endpoint.oauth2.refused(header)

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import math
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import Any, Protocol
 from urllib.parse import quote, urlencode
 
@@ -17,6 +17,9 @@ class Vault(Protocol):
     def load(self, grant: Grant) -> str | None: ...
 
     def save(self, grant: Grant, refresh_token: str) -> None: ...
+
+    def turn(self, grant: Grant) -> AbstractAsyncContextManager[None]:
+        """Keeps other jobs from spending the same refresh token."""
 
 
 class OAuth2:
@@ -60,7 +63,8 @@ class OAuth2:
                 await asyncio.wait_for(self._fetching, patience_seconds)
 
     async def _fetch_in_turn(self) -> None:
-        async with self._turn:
+        among_jobs = self._vault.turn(self._grant) if self._grant.refresh_token else nullcontext()
+        async with self._turn, among_jobs:
             await self._fetch()
 
     async def _fetch(self) -> None:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from rowferry.core.credentials import names_credential
 from rowferry.core.errors import JobError
-from rowferry.core.secrets import names_credential
 from rowferry.core.values import to_json
 from rowferry.init.columns import Columns, cell
 from rowferry.init.curl import Curl, parse, repeated
 from rowferry.run.wording import for_shell
-from rowferry.state.directory import relative_to
+from rowferry.state.report import relative_to
 from rowferry.template.expression import is_template
 from rowferry.template.place import Place, dotted
 

@@ -1,25 +1,41 @@
 """A job's inputs, compiled: each stream as a chain of levels, from the outermost parent to the rows."""
 
 from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
 
+from rowferry.core.credentials import names_credential
 from rowferry.core.cursor import Cursor, TokenCursor, ValueCursor, WindowCursor, rank
 from rowferry.core.errors import ReadError
-from rowferry.core.secrets import Secrets, names_credential
+from rowferry.core.secrets import Secrets
 from rowferry.core.values import OMIT, Missing, Record
 from rowferry.job import spec
 from rowferry.job.document import Document
 from rowferry.job.request import REPLY_NAMES, RequestPlan
 from rowferry.template.compiler import Compiler
-from rowferry.template.expression import Evaluate
+from rowferry.template.expression import Evaluate, Expression, Path, env_names
 from rowferry.template.place import Place
 
 DEFAULT_STREAM = "input"
 ROW_NAMES = ("row", "row_number", "stream")
 
 MakeCompiler = Callable[[Collection[str], bool], Compiler]
+_BARE_EXPRESSIONS = (
+    "key",
+    "where",
+    "records",
+    "next",
+    "next_url",
+    "while",
+    "cursor",
+    "token",
+    "if",
+    "when",
+    "until",
+    "wait",
+)
 _SHARED_BY_STREAMS = ("format", "encoding", "delimiter", "sheet", "key", "where")
 
 
@@ -30,6 +46,17 @@ def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
         return
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         yield from leaves(item, (*place, key))
+
+
+def env_names_in(data: Any) -> dict[str, bool]:
+    """The `env` names in a job that cannot be compiled yet, and whether each must be set."""
+    names: dict[str, bool] = {}
+    for place, text in leaves(data):
+        if isinstance(text, str):
+            is_bare = place[-1] in _BARE_EXPRESSIONS and "{{" not in text
+            for name, needed in env_names("{{ " + text + " }}" if is_bare else text).items():
+                names[name] = needed or names.get(name, False)
+    return names
 
 
 def is_credential(place: Place) -> bool:
@@ -88,11 +115,22 @@ class LevelPlan:
         self.more = self._of_page(paginate and paginate.more, "paginate", "while")
         self.position = self._of_page(incremental and incremental.token, "incremental", "token")
         before = len(self.compilers)
-        self.key = self._of_row(source.key, "key")
+        self.key_expression: Expression | None = None
+        self.cursor_expression: Expression | None = None
+        if source.key is not None:
+            self.key_expression = self._compiler([*ROW_NAMES, *self.names]).bare(source.key, (*place, "key"))
+        self.key = self.key_expression.evaluate if self.key_expression else None
         self.where = self._of_row(source.where, "where")
         self.row_compilers = self.compilers[before:]
         if self.request and paginate and paginate.next and "page" not in self.request.uses:
             raise self.error(("paginate", "next"), 'the request never uses it. Add "{{ page }}" to its query or body.')
+
+    @cached_property
+    def parent_identity(self) -> list[Path]:
+        """What tells one parent from another: the paths that its request reads. Empty if it reads none."""
+        leaves = self.request.compiler.leaves if self.request else []
+        paths = {path[1:] for leaf in leaves for path in leaf.paths if path[0] == "parent"}
+        return sorted(path for path in paths if not any(path[:length] in paths for length in range(len(path))))
 
     def error(self, keys: Place, message: str) -> Exception:
         return self._compiler(()).document.error((*self.place, *keys), message)
@@ -102,7 +140,12 @@ class LevelPlan:
         if incremental is None:
             return TokenCursor() if self.connector else Cursor()
         start = self._compiler(()).fixed(incremental.start, (*self.place, "incremental", "start"))
-        lookback, read = spec.seconds(incremental.lookback), self._of_row(incremental.cursor, "incremental", "cursor")
+        if incremental.cursor is not None:
+            self.cursor_expression = self._compiler(["row"]).bare(
+                incremental.cursor, (*self.place, "incremental", "cursor")
+            )
+        lookback = spec.seconds(incremental.lookback)
+        read = self.cursor_expression.evaluate if self.cursor_expression else None
         if incremental.token and not self.request:
             raise self.error(("incremental", "token"), "this needs an `http` input. Use `cursor`.")
         try:
@@ -132,7 +175,7 @@ class LevelPlan:
         return None if source is None else self._compiler(names).expression(source, (*self.place, *keys))
 
     def _of_row(self, source: Any, *keys: str) -> Evaluate | None:
-        names = ["row"] if "cursor" in keys else [*ROW_NAMES, *self.names]
+        names = [*ROW_NAMES, *self.names]
         return None if source is None else self._compiler(names).expression(source, (*self.place, *keys))
 
 

@@ -1,6 +1,6 @@
 """A job: the frozen description of what to move, checked and compiled."""
 
-import re
+import os
 import time
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -9,16 +9,20 @@ from typing import Any
 from msgspec import UNSET
 
 from rowferry.core import retry
-from rowferry.core.errors import JobError, RowError
+from rowferry.core.errors import JobError, RowError, nearest
 from rowferry.core.secrets import Secrets
 from rowferry.core.values import OMIT
 from rowferry.job import spec
 from rowferry.job.document import Document
-from rowferry.job.inputs import ROW_NAMES, StreamPlan, plan_streams
+from rowferry.job.identity import Identity, address_of
+from rowferry.job.inputs import ROW_NAMES, StreamPlan, env_names_in, plan_streams
+from rowferry.job.outline import Outline
 from rowferry.job.request import REPLY_NAMES, RequestPlan, compile_rules
+from rowferry.job.state import plan_state
 from rowferry.template.compiler import Compiler
 from rowferry.template.environment import Environment
-from rowferry.template.expression import Evaluate, Names
+from rowferry.template.expression import Evaluate, Expression, Names
+from rowferry.template.place import dotted
 
 Fields = dict[str | None, bool]
 """Fields that a job reads, in order, and whether each must be there. None is the whole value."""
@@ -44,6 +48,8 @@ class Job:
         self.spec = document.to_spec()
         self.secrets = Secrets()
         self.env = Environment(folder, self.secrets, env)
+        self.lacks_credentials = False
+        """Only the workers of a cluster have them, and this process has stand-ins."""
         try:
             self._plan()
         except JobError as error:  # it may quote a value from `env`
@@ -64,6 +70,19 @@ class Job:
         self._plan_batch()
         self._plan_output()
         self.idempotent = all(step.risk == retry.IDEMPOTENT for step in self.steps)
+        self.state = plan_state(self.spec.state, self.folder, self._new_compiler(()))
+        self.identity = Identity(self.spec, self.streams, self.steps, self.output_database, self._new_outline)
+        for credential in self.identity.credentials:
+            self.secrets.add(dotted(credential.place), credential.value)
+        if self.spec.state.varies:
+            self._check_varies()
+
+    def _check_varies(self) -> None:
+        used = env_names_in(self.document.data)
+        for index, name in enumerate(self.spec.state.varies):
+            if name not in used:
+                advice = nearest(name.removeprefix("env."), used) or " Remove it."
+                raise self.document.error(("state", "varies", index), f"the job does not use env.{name}.{advice}")
 
     @classmethod
     def load(cls, path: Path, env: Mapping[str, str] | None = None) -> "Job":
@@ -89,16 +108,30 @@ class Job:
 
     def key_column(self, stream: StreamPlan) -> str | None:
         """The field that carries a row's key to a table: the key's own, if the output copies it, else `_key`."""
-        output, key = self.spec.output, stream.leaf.spec.key
+        output, key = self.spec.output, stream.leaf.key_expression
         if not (output and output.database and key):
             return None
-        column = re.fullmatch(r"\s*row(?:\.(\w+)|\[['\"]([^'\"]+)['\"]\])\s*", key)
-        name = column and (column[1] or column[2])
-        for other, node in (output.columns or {}).items():
-            if name and node in ({"from": name}, f"{{{{ {key} }}}}"):
-                return other
-        is_kept = not self.columns or (output.keep_input and name not in self.columns)
-        return name if name and is_kept else "_key"
+        path = key.only_path
+        if path is None or len(path) != 2 or path[0] != "row":
+            return "_key"
+        for name, column in self.column_expressions.items():
+            if column.only_path == path:
+                return name
+        is_kept = not self.columns or (output.keep_input and path[1] not in self.columns)
+        return path[1] if is_kept else "_key"
+
+    @property
+    def memory_name(self) -> str:
+        return self.state.name or self.name
+
+    def plan_of(self, stream: str) -> StreamPlan:
+        """A connector's streams share one."""
+        return next((plan for plan in self.streams if plan.name == stream), self.streams[0])
+
+    def row_context(self, plan: StreamPlan) -> set[tuple[str, ...]]:
+        """What a row's key, `where` and output columns read of its partition."""
+        leaves = [leaf for compiler in (*plan.leaf.row_compilers, *self.output_compilers) for leaf in compiler.leaves]
+        return {path[:2] for leaf in leaves for path in leaf.paths if path[0] in ("parent", "window", "state")}
 
     def only_reading(self) -> "Job":
         """The same input, with no request and no output."""
@@ -113,6 +146,9 @@ class Job:
 
     def _new_compiler(self, names: Collection[str], lenient: bool = False) -> Compiler:
         return Compiler(self.document, self.env, names, lenient)
+
+    def _new_outline(self) -> Outline:
+        return Outline(self.document, self.env, self.spec.state.varies)
 
     def _request_compiler(self, names: Collection[str], lenient: bool = False) -> Compiler:
         self.request_compilers.append(self._new_compiler(names, lenient))
@@ -153,7 +189,6 @@ class Job:
             raise self.document.error(("batch",), 'no request holds the rows. Put "{{ items }}" in the body.')
         if batch.match_key and not self.keyed:
             raise self.document.error(("batch", "match_key"), "this needs `input.key`, to match against.")
-        self.secrets.add_literals(batch.item, ("batch", "item"))
         self.item_compiler = self._request_compiler(self._row_names)
         evaluate = self.item_compiler.value(
             "{{ row }}" if batch.item is UNSET else batch.item, ("batch", "item")
@@ -182,11 +217,14 @@ class Job:
     def _plan_output(self) -> None:
         output = self.spec.output
         self.columns: dict[str, Evaluate] = {}
+        self.column_expressions: dict[str, Expression] = {}
         self.row_columns: set[str] = set()
         """The output's columns that need only the row."""
         self.output_database = ""
         if output is None:
             return
+        if output.mode == "replace":
+            self._check_replace()
         names = list(self._row_names)
         if self.steps:
             names += [*REPLY_NAMES, *self.step_names]
@@ -197,7 +235,7 @@ class Job:
         self.output_compilers.append(compiler := self._new_compiler(names, lenient=True))
         for name, node in (output.columns or {}).items():
             column = compiler.value(node, ("output", "columns", name))
-            self.columns[name] = column.evaluate
+            self.columns[name], self.column_expressions[name] = column.evaluate, column
             if column.names.issubset(self._row_names):
                 self.row_columns.add(name)
         if output.database:
@@ -210,6 +248,21 @@ class Job:
         if "now" in target.names:
             raise self.document.error(place, "a resume must find the same name, so `now` cannot be part of it.")
         self.output_names, self._target = target.names, target.evaluate
+
+    def _check_replace(self) -> None:
+        place = ("output", "mode")
+        if self.steps:
+            raise self.document.error(place, "`replace` would drop what earlier requests gave. Remove it.")
+        if any(stream.leaf.spec.incremental for stream in self.streams):
+            why = "an incremental stream reads only what is new, so `replace` would drop the rest. Remove one of them."
+            raise self.document.error(place, why)
+
+    def target_of(self, stream: str) -> str:
+        """What the job's store knows the stream's file or table by. It stays the same when the project is moved."""
+        name = self.output_target(stream)
+        if self.output_database:
+            return f"the table '{name.lower()}' in {address_of(self.output_database).lstrip('/')}"
+        return os.path.normpath(name)
 
     def output_target(self, stream: str) -> str:
         """The name of the stream's file or table."""

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+from rowferry.core.credentials import names_credential
 from rowferry.core.errors import RowError
 from rowferry.core.retry import IDEMPOTENT, KEYED, UNSAFE, Rule
-from rowferry.core.secrets import Secrets, names_credential
+from rowferry.core.secrets import Secrets
 from rowferry.core.values import OMIT, to_json, to_json_lines, to_text
 from rowferry.core.wire import METHODS, Grant, Request
 from rowferry.job import spec
@@ -22,7 +23,7 @@ MAX_URL = 65_000
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _NOT_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _JSON_AS_TEXT = re.compile(r'\s*(\{\s*".*\}|\[\s*["{].*\])\s*', re.DOTALL)
-_CONTENT_TYPES = {
+BODY_KINDS = {
     "json": "application/json",
     "form": "application/x-www-form-urlencoded",
     "ndjson": "application/x-ndjson",
@@ -79,13 +80,11 @@ class RequestPlan:
         self.per_second = request.rate_limit.per_second if request.rate_limit else None
         self.url = UrlTemplate(compiler, request.url, (*place, "url"), from_replies)
         self._query = self._compile_query()
-        self._headers: dict[str, str] = {}
+        self.fixed_headers: dict[str, str] = {}
         self._row_headers: list[tuple[str, Evaluate]] = []
         self.credentials_use: set[str] = set()
         """The names from which its credential headers are made."""
         self._body = self._compile_body()
-        for key in request.given("query", *_CONTENT_TYPES):
-            secrets.add_literals(getattr(request, key), (*place, key))
         self._compile_headers()
         self.grant = self._compile_auth(make((), False))
         self.uses = compiler.names
@@ -110,13 +109,17 @@ class RequestPlan:
         self.rules = compile_rules(request.rules, (*place, "rules"), reader)
         self.reply_uses = {name for each in readers for name in each.names}
 
+    @property
+    def row_header_names(self) -> list[str]:
+        return [name for name, _ in self._row_headers]
+
     def build(self, names: Names) -> Request:
         url = self.url.build(names)
         if self._query and (query := encode_form(self._query(names), f"{self.label}.query")):
             url += ("&" if "?" in url else "?") + query
         if len(url) > MAX_URL:
             raise RowError(f"{self.label}.url: it is over {MAX_URL:,} characters. Send long values in the body.")
-        headers = self._headers
+        headers = self.fixed_headers
         if self._row_headers:
             headers = headers.copy()
             for name, evaluate in self._row_headers:
@@ -128,16 +131,11 @@ class RequestPlan:
         return None if source is None else compiler.expression(source, (*self.place, key))
 
     def _compile_query(self) -> Evaluate | None:
-        query, prefix = self.spec.query, self.url.prefix
-        self._secrets.add_password_of(self.label, prefix)
-        literals = dict(re.findall(r"[?&]([^=&]+)=([^&]+)", prefix)) | (query if isinstance(query, dict) else {})
-        for name, value in literals.items():
-            if names_credential(name) and isinstance(value, str) and "{{" not in value and len(value) >= 8:
-                self._secrets.add(name, value)
+        query = self.spec.query
         return self.compiler.value(query, (*self.place, "query")).evaluate if query else None
 
     def _compile_body(self) -> Evaluate | None:
-        kinds = self.spec.given(*_CONTENT_TYPES)
+        kinds = self.spec.given(*BODY_KINDS)
         if not kinds:
             return None
         kind = kinds[0]
@@ -146,7 +144,7 @@ class RequestPlan:
             advice = 'Write it as a structure, with no quotes around it: json: {id: "{{ row.id }}"}.'
             raise self.compiler.document.error(place, f"this is text, and would be sent as one JSON string. {advice}")
         evaluate, label = self.compiler.value(getattr(self.spec, kind), place).evaluate, dotted(place)
-        self._headers["content-type"] = _CONTENT_TYPES[kind]
+        self.fixed_headers["content-type"] = BODY_KINDS[kind]
         encoders: dict[str, Callable[[Any], bytes]] = {
             "json": to_json,
             "form": lambda value: encode_form(value, label).encode(),
@@ -178,10 +176,10 @@ class RequestPlan:
             if names_credential(name):
                 self.credentials_use |= compiled.names
         elif (value := compiled.evaluate({})) is not OMIT:
-            if names_credential(name):
+            if names_credential(name):  # with any scheme taken off; this also covers what `basic` encodes
                 self._secrets.add(name, re.sub(r"^[A-Za-z-]+ +", "", to_text(value).strip()))
             try:
-                self._headers[name] = self._header_value(name, to_text(value).strip("\r\n"))
+                self.fixed_headers[name] = self._header_value(name, to_text(value).strip("\r\n"))
             except RowError:
                 raise self.compiler.document.error(place, "the value holds a line break. Remove it.") from None
 

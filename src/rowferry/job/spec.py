@@ -214,6 +214,7 @@ class Output(Section, kw_only=True):
     table: str | None = None
     columns: dict[str, Any] | None = None
     keep_input: bool = False
+    mode: Literal["append", "replace"] | None = None
 
     def __post_init__(self) -> None:
         self.need_one("file", "database")
@@ -254,6 +255,22 @@ class Retry(Section, kw_only=True):
     respect_retry_after: bool = True
 
 
+class State(Section, kw_only=True):
+    """Whose memory the job has, and where it is kept."""
+
+    name: str | None = None
+    account: str | int | None = None
+    varies: list[str] = []
+    folder: str | None = None
+    database: str | None = None
+    keep_runs: Annotated[int, Meta(ge=1)] | None = None
+
+    def __post_init__(self) -> None:
+        self.allow_one("folder", "database")
+        if self.name is None and (given := self.given("folder", "database")):
+            raise ValueError(f"add `name`: other jobs may share that {given[0]}, and each needs a memory of its own")
+
+
 class Spec(Section, kw_only=True):
     """A rowferry job: an input, and a request (or steps), an output, or both."""
 
@@ -265,6 +282,7 @@ class Spec(Section, kw_only=True):
     output: Output | None = None
     execution: Execution = field(default_factory=Execution)
     retry: Retry = field(default_factory=Retry)
+    state: State = field(default_factory=State)
 
     def __post_init__(self) -> None:
         self.allow_one("request", "steps")

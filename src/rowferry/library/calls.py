@@ -5,6 +5,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from queue import Empty, Queue
 from typing import Any, Literal, TypedDict, Unpack
@@ -15,12 +16,16 @@ from rowferry.core.rows import Block
 from rowferry.core.values import Record, from_json_lines, to_json
 from rowferry.job.job import Job
 from rowferry.library.threads import Awaiting, Blocking, Rows
-from rowferry.run import begin, review
+from rowferry.run import export as exporting
+from rowferry.run import resume as resuming
+from rowferry.run import status as standing
+from rowferry.run.faults import opening
+from rowferry.run.locate import Located, locate, read_reference
 from rowferry.run.loop import in_background
-from rowferry.run.options import Options
+from rowferry.run.options import Options, take_answers
+from rowferry.run.start import start
 from rowferry.run.summary import Snapshot, Summary, trouble_of
-from rowferry.state.directory import RunDirectory
-from rowferry.state.home import Home, latest_run
+from rowferry.state.home import FolderHome
 
 PathLike = str | os.PathLike[str]
 JobLike = PathLike | Mapping[str, Any]
@@ -46,7 +51,10 @@ class RunOptions(ResumeOptions, total=False):
     limit: int
     skip_invalid: bool
     skip_sent: bool
+    keep_state: bool
+    reread: bool
     again: bool
+    allow_deletes: bool
     output_dir: PathLike
 
 
@@ -88,14 +96,13 @@ def _options(settings: dict[str, Any], allowed: Any, host: Blocking | Awaiting) 
         raise JobError("`concurrency` must be from 1 to 1000, and `limit` 0 or more.")
     if "rows" in settings and "input_file" in settings:
         raise JobError("Give `rows` or `input_file`, not both.")
-    if settings.get("again") and settings.get("skip_sent"):
-        raise JobError("Give `again` or `skip_sent`, not both.")
-    given = host.given(settings.pop("rows", None))
+    answers = take_answers(settings)
+    stand_in = host.stand_in(settings.pop("rows", None))
     if "input_file" in settings:
-        given.file = os.path.abspath(settings.pop("input_file"))
+        stand_in.file = os.path.abspath(settings.pop("input_file"))
     if "output_dir" in settings:
         settings["output_dir"] = Path(settings["output_dir"])
-    return Options(given=given, **settings)
+    return Options(stand_in=stand_in, answers=answers, **settings)
 
 
 async def _heeding(work: Coroutine[Any, Any, Summary], options: Options) -> Summary:
@@ -126,11 +133,13 @@ def _starting(
 ) -> tuple[Coroutine[Any, Any, Summary], Stop]:
     loaded = _take_job(job, settings)
     options = _options(settings, RunOptions, host)
-    return _heeding(begin.start(loaded, options), options), options.stop
+    return _heeding(start(loaded, options), options), options.stop
 
 
-def _directory(run_dir: PathLike | None) -> RunDirectory:
-    return RunDirectory(Path(run_dir) if run_dir else latest_run(Path.cwd()))
+def _locate(named: JobLike | None, settings: dict[str, Any], stack: ExitStack) -> Located:
+    if isinstance(named, Mapping):
+        return locate(_take_job(named, settings), stack)
+    return locate(Path(named) if named else None, stack, settings.get("env"))
 
 
 def _resuming(
@@ -143,14 +152,20 @@ def _resuming(
     outcomes = [retry] if isinstance(retry, str) else list(retry)
     if set(outcomes) - {"failed", "unknown"}:
         raise JobError("`retry` must be 'failed', 'unknown', or both in a list.")
-    directory = _directory(run_dir)
-    if directory.record.fingerprints.input == "" and settings.get("rows") is None:
-        raise JobError("This run read a Source. Pass it again, as rows=.")
-    if isinstance(job, Mapping):
-        settings.setdefault("folder", directory.resolve(directory.record.home).parent)
-    loaded = _take_job(begin.job_file_of(directory) if job is None else job, settings)
+    if run_dir and Path(run_dir).is_file():
+        run_dir, job = None, job or run_dir
+    # A job leads to its own memory. But a dict that has neither a name nor a `state` may have been run under any.
+    names_itself = job is not None and (not isinstance(job, Mapping) or "state" in job or "name" in settings)
+    reference = None if names_itself and not run_dir else read_reference(Path(run_dir) if run_dir else None)
+    if reference and reference.home and isinstance(job, Mapping) and "state" not in job:
+        settings.setdefault("folder", reference.home.parent)
+    if job is None:
+        assert reference is not None
+        job = reference.need_job_file()
+    loaded = _take_job(job, settings)
     options = _options(settings, ResumeOptions, host)
-    return _heeding(begin.resume(directory, loaded, options, outcomes), options), options.stop
+    options.retry = outcomes
+    return _heeding(resuming.resume(loaded, options, reference), options), options.stop
 
 
 def run(job: JobLike, **options: Unpack[RunOptions]) -> Summary:
@@ -175,7 +190,7 @@ def resume(
     retry: Retry | Iterable[Retry] = (),
     **options: Unpack[ResumeOptions],
 ) -> Summary:
-    """Goes on with a run, by default the latest under the current folder."""
+    """Goes on with the latest run of a job, given by its file or a run's directory: by default the latest here."""
     host = Blocking()
     return host.wait(*_resuming(run_dir, job, retry, dict(options), host))
 
@@ -199,21 +214,27 @@ def validate(job: JobLike, **options: Unpack[ValidateOptions]) -> int | None:
     host, settings = Blocking(), dict(options)
     loaded = _take_job(job, settings)
     checked = _options(settings, ValidateOptions, host)
-    return host.wait(rehearse.validate(loaded, checked.given, checked.on_message), checked.stop).rows
+    return host.wait(rehearse.validate(loaded, checked.stand_in, checked.on_message), checked.stop).rows
 
 
-def status(run_dir: PathLike | None = None) -> Summary:
-    """How a run stands, live or finished."""
-    return review.status(_directory(run_dir))
+def status(run_dir: JobLike | None = None, **options: Unpack[JobOptions]) -> Summary:
+    """How a run stands, live or finished. It takes a run's directory, or a job for its latest run."""
+    with opening() as stack:
+        return standing.status(_locate(run_dir, dict(options), stack))
 
 
 def export(
-    target: PathLike, run_dir: PathLike | None = None, *, only: Retry | Literal["unprocessed"] = "failed"
+    target: PathLike,
+    run_dir: JobLike | None = None,
+    *,
+    only: Retry | Literal["unprocessed"] = "failed",
+    **options: Unpack[JobOptions],
 ) -> int:
-    """Writes those rows of a run to a file that `input_file` takes, and gives their number."""
+    """Writes those rows of a job to a file that `input_file` takes, and gives their number."""
     if only not in ("failed", "unknown", "unprocessed"):
         raise JobError("`only` must be 'failed', 'unknown' or 'unprocessed'.")
-    return review.export(_directory(run_dir), {only}, Path(target))
+    with opening() as stack:
+        return exporting.export(_locate(run_dir, dict(options), stack), {only}, Path(target))
 
 
 class _Handover:
@@ -237,7 +258,7 @@ def read(job: JobLike, **options: Unpack[JobOptions]) -> Generator[Record, None,
     handover = _Handover(stop)
     with tempfile.TemporaryDirectory(prefix="rowferry-") as scratch:
         future = in_background(
-            begin.start(loaded.only_reading(), Options(stop=stop, loader=handover), Home(Path(scratch)))
+            start(loaded.only_reading(), Options(stop=stop, loader=handover, home=FolderHome(Path(scratch))))
         )
         try:
             while not (future.done() and handover.lines.empty()):

@@ -12,7 +12,7 @@ from rowferry.core.json_limits import TOO_DEEP, is_too_deep
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page, Partition
 from rowferry.core.values import Spelled, from_json
 from rowferry.engine.sources import BlockingSource
-from rowferry.run.inputs import Given
+from rowferry.run.inputs import StandIn
 
 PAGE_SIZE = PAGE_ROWS // 2
 MAX_ROW_BYTES = 64 << 20
@@ -125,7 +125,7 @@ class PulledRows:
             yield page
 
 
-def from_source(source: Source) -> Given:
+def from_source(source: Source) -> StandIn:
     def pages(produce: Callable[[], Iterable[Any]], pack: Callable[[list[Frozen]], Page]) -> Iterator[Page]:
         try:
             items = frozen_rows(produce())
@@ -139,7 +139,7 @@ def from_source(source: Source) -> Given:
             raise ValueError(problems[0])
         return Page(rows=[from_json(item) for item in items])
 
-    return Given(
+    return StandIn(
         levels=[
             BlockingSource(lambda _: pages(source.partitions, listed)),
             BlockingSource(lambda partition: pages(lambda: source.read(partition.parent), page_of)),

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from rowferry.core.errors import JobError
 from rowferry.core.protocols import Stop
 from rowferry.library.rows import Frozen, PulledRows, Source, from_source, frozen_rows, take_page, take_page_async
-from rowferry.run.inputs import Given
+from rowferry.run.inputs import StandIn
 from rowferry.run.loop import in_background, settle
 
 T = TypeVar("T")
@@ -26,10 +26,10 @@ class Blocking:
     def __init__(self) -> None:
         self._chores: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
-    def given(self, rows: Rows | None) -> Given:
+    def stand_in(self, rows: Rows | None) -> StandIn:
         _check(rows)
         if rows is None or isinstance(rows, Source):
-            return Given() if rows is None else from_source(rows)
+            return StandIn() if rows is None else from_source(rows)
         if not isinstance(rows, Iterable):
             raise JobError("These rows are asynchronous. Use `await rowferry.run_async(...)`.")
         items = frozen_rows(rows)
@@ -39,7 +39,7 @@ class Blocking:
             self._chores.put(lambda: settle(future, lambda: take_page(items)))
             return future
 
-        return Given(levels=[PulledRows(next_rows)])
+        return StandIn(levels=[PulledRows(next_rows)])
 
     def wait(self, work: Coroutine[Any, Any, T], stop: Stop) -> T:
         """KeyboardInterrupt stops the run in the command's two stages, and is then raised."""
@@ -60,17 +60,17 @@ class Blocking:
 
 
 class Awaiting:
-    def given(self, rows: Rows | None) -> Given:
+    def stand_in(self, rows: Rows | None) -> StandIn:
         _check(rows)
         if rows is None or isinstance(rows, Source):
-            return Given() if rows is None else from_source(rows)
+            return StandIn() if rows is None else from_source(rows)
         loop = asyncio.get_running_loop()
         items = aiter(rows) if isinstance(rows, AsyncIterable) else frozen_rows(rows)
 
         async def take() -> list[Frozen]:
             return await take_page_async(items) if isinstance(items, AsyncIterable) else take_page(items)
 
-        return Given(levels=[PulledRows(lambda: asyncio.run_coroutine_threadsafe(take(), loop))])
+        return StandIn(levels=[PulledRows(lambda: asyncio.run_coroutine_threadsafe(take(), loop))])
 
     async def wait(self, work: Coroutine[Any, Any, T], stop: Stop) -> T:
         """Cancelling stops the run in the command's two stages, and is then raised."""

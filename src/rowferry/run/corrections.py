@@ -1,64 +1,68 @@
-"""Finds the earlier result that a corrected row came from, so that the steps which it applied are not repeated."""
+"""Finds the failed row that a corrected one came from. An export names each row's number, but not its run."""
 
-from contextlib import closing
-from itertools import islice
+from collections.abc import Sequence
 
-import msgspec
-
-from rowferry.core.rows import FAILED, NO_PAST, UNKNOWN, Past, Progress
-from rowferry.core.values import Record, from_json
-from rowferry.job.job import Fields, Job, fields_of
-from rowferry.run.repeats import halfway_past
-from rowferry.state.database import Sqlite, in_bulk
-from rowferry.state.directory import RunDirectory
-from rowferry.state.lane import pack
-from rowferry.state.memory import Memory
-
-SEARCHED_RUNS = 1000
+from rowferry.core.rows import FAILED
+from rowferry.core.values import Record, from_json, to_text
+from rowferry.job.job import Job, fields_of
+from rowferry.run.screen import Candidates
+from rowferry.state.aside import Aside, AsideRow
+from rowferry.state.database import Sqlite
 
 
 class Corrections:
-    """For a job of several steps and no key. An export names each row's number, but not its run."""
-
-    def __init__(self, job: Job, memory: Memory, run_id: str) -> None:
-        self._job, self._memory, self._run_id = job, memory, run_id
-        self._index: Sqlite | None = None
-
-    def past_of(self, number: int, row: Record) -> Past:
-        """It is the same row as one of that number whose applied steps sent the same values."""
-        self._index = self._index or self._gather()
-        for data, packed in self._index.read(
-            "SELECT data, progress FROM rows WHERE number = ? ORDER BY rowid", (number,)
-        ):
-            earlier, progress = from_json(data), msgspec.msgpack.decode(packed, type=Progress)
-            sent = self._columns_sent(progress.applied)
-            columns = earlier if None in sent else filter(None, sent)
-            if sent and all(row.get(name) == earlier.get(name) for name in columns):
-                return halfway_past(progress, len(self._job.steps))
-        return NO_PAST
-
-    def _columns_sent(self, steps: tuple[int, ...]) -> Fields:
-        job = self._job
-        applied = [step.compiler for index, step in enumerate(job.steps) if index in steps]
-        return fields_of("row", [job.item_compiler] if job.item else applied)
+    def __init__(self, job: Job, aside: Aside) -> None:
+        self._job, self._aside = job, aside
+        self._has_halfway = len(job.steps) > 1 and aside.has_halfway()
+        self._taken: Sqlite | None = None
 
     def close(self) -> None:
-        if self._index:
-            self._index.close()
+        if self._taken:
+            self._taken.close()
 
-    def _gather(self) -> Sqlite:
-        index = Sqlite(None, "CREATE TABLE rows (number, data, progress); CREATE INDEX by_number ON rows (number)")
-        for run in islice(self._memory.runs(), SEARCHED_RUNS):
-            if run.id == self._run_id or not (path := self._memory.directory_of(run)).exists():
-                continue
-            store = RunDirectory(path).open_store()
-            with closing(store.db):
-                halfway = (
-                    (past.exported_number or result.number, result.data, pack(past.progress))
-                    for outcome in (FAILED, UNKNOWN)
-                    for result in store.kept_aside(outcome)
-                    if (past := result.past) and past.progress.applied
-                )
-                while some := list(islice(halfway, 1000)):
-                    index.write(in_bulk("INSERT INTO rows VALUES (?, ?, ?)", some))
-        return index
+    def origins(self, rows: Candidates, indexes: Sequence[int]) -> dict[int, AsideRow]:
+        """A row that was corrected in the input itself is looked for only among those that had applied some steps."""
+        page = rows.page
+        numbers = page.exported_numbers or (page.numbers if self._has_halfway else None)
+        if not numbers:
+            return {}
+        by_number: dict[int, list[AsideRow]] = {}
+        for stored in self._aside.numbered([number for index in indexes if (number := numbers[index])]):
+            by_number.setdefault(stored.shown_number, []).append(stored)
+        origins = {}
+        for index in indexes:
+            status = page.exported_statuses[index] if page.exported_statuses else None
+            fitting = [
+                each for each in by_number.get(numbers[index] or 0, ()) if self._fits(each, rows.rows[index], status)
+            ]
+            fitting.sort(key=lambda each: (_cells_in_common(each, rows.rows[index]), each.run), reverse=True)
+            if origin := next(filter(self._take, fitting), None):
+                origins[index] = origin
+        return origins
+
+    def _fits(self, stored: AsideRow, row: Record, status: str | None) -> bool:
+        applied = stored.history.progress.applied
+        if stored.result.outcome != (status or FAILED) or (status is None and not applied):
+            return False
+        if applied:  # it is the same row only if what those steps sent is the same
+            earlier = from_json(stored.result.data or b"{}")
+            senders = [step.compiler for index, step in enumerate(self._job.steps) if index in applied]
+            sent = fields_of("row", [self._job.item_compiler] if self._job.item else senders)
+            columns = earlier if None in sent else filter(None, sent)
+            return bool(sent) and all(row.get(name) == earlier.get(name) for name in columns)
+        return len(row) < 2 or stored.history.malformed or _cells_in_common(stored, row) > 0
+
+    def _take(self, stored: AsideRow) -> bool:
+        """False if another row is its correction already."""
+        self._taken = self._taken or Sqlite.scratch(
+            "CREATE TABLE taken (identity, occurrence, PRIMARY KEY (identity, occurrence))"
+        )
+        if self._taken.read("SELECT 1 FROM taken WHERE identity = ? AND occurrence = ?", stored.slot):
+            return False
+        self._taken.write([("INSERT INTO taken VALUES (?, ?)", stored.slot)])
+        return True
+
+
+def _cells_in_common(stored: AsideRow, row: Record) -> int:
+    earlier = from_json(stored.result.data or b"{}")
+    return sum(name in earlier and to_text(earlier[name]) == to_text(value) for name, value in row.items())

@@ -5,21 +5,16 @@ from pathlib import Path
 import xxhash
 from msgspec import Struct
 
-from rowferry.core.errors import JobError
+from rowferry.core.errors import InputError, JobError
 from rowferry.core.reading import Source
-from rowferry.core.values import from_json
 from rowferry.files.read import find_files
 from rowferry.job.inputs import LevelPlan
 from rowferry.job.job import Job
-from rowferry.state.run_store import RunStore, read_positions
 
 STDIN = "-"
-ADDS = "adds to its file"
-REPLACES = "replaces the files of"
-"""A run's notes that override whether its streams add to their files."""
 
 
-class Given(Struct):
+class StandIn(Struct):
     """Rows that stand in for the job's own input."""
 
     file: str | None = None
@@ -32,21 +27,23 @@ class Given(Struct):
 class Inputs:
     """Where a job's rows come from in this run."""
 
-    def __init__(self, job: Job, given: Given) -> None:
-        self.job, self.given = job, given
-        self.replaced = bool(given.file or given.levels)
+    def __init__(self, job: Job, stand_in: StandIn) -> None:
+        self.job, self.stand_in = job, stand_in
+        self.replaced = bool(stand_in.file or stand_in.levels)
         leaves = [stream.leaf for stream in job.streams]
         if self.replaced:
             self._check_replaceable()
         elif not leaves[0].has_source:
             advice = "say where the rows come from, with one of: file, http, database, airbyte."
             raise job.document.error(("input",), advice)
-        self.whole = given.whole if self.replaced else all(leaf.file for leaf in leaves)
+        self.whole = stand_in.whole if self.replaced else all(leaf.file for leaf in leaves)
         own = [] if self.replaced else job.streams
         self.has_connector = any(plan.leaf.connector for plan in own)
         self.incremental = any(plan.cursor.incremental for plan in own)
         self.incremental_streams = {plan.name for plan in own if plan.leaf.spec.incremental}
         """A connector's are added when it has been asked."""
+        self.positioned = [plan.name for plan in own if plan.cursor.incremental]
+        """The streams that keep positions. A connector keeps one for all of its own."""
         self.renews = self.incremental and not self.has_connector
         """Whether `run`, continuing an unfinished run, also looks for what is new since it began."""
 
@@ -55,33 +52,25 @@ class Inputs:
         if len(job.streams) > 1:
             raise JobError(f"{job.name} has several streams, so other rows cannot stand in for its input.")
         used = {name for each in (*job.streams[0].leaf.row_compilers, *job.output_compilers) for name in each.names}
-        if self.given.file and (lost := used & {"parent", "window"}):
+        if self.stand_in.file and (lost := used & {"parent", "window"}):
             raise JobError(
                 f"{job.name} uses `{min(lost)}` for its rows, and rows from a file have none. "
-                "To send a run's failed rows again, use `rowferry resume --retry failed`."
+                f"To send its failed rows again, use `rowferry resume {job.name} --retry failed`."
             )
-
-    def appends(self, stream: str, store: RunStore | None) -> bool:
-        """Whether the stream's rows are added to its file, or replace it. There is no store before a run begins."""
-        if store and store.note(ADDS, bool):
-            return True
-        if self.replaced:
-            return self.job.streams[0].leaf.spec.incremental is not None  # the file holds what is not read again
-        if store and stream in (store.note(REPLACES, list[str]) or ()):
-            return False
-        if self.has_connector and store:  # this process may have had nothing left to ask the connector
-            stored = read_positions(store.db).get(self.job.streams[0].name, "{}")
-            value = from_json(self.job.secrets.reveal(stored)).get("value")
-            return isinstance(value, dict) and stream in value.get("incremental", ())
-        return stream in self.incremental_streams
 
     def fingerprint(self) -> str | None:
         """Of the files' content. None for rows that cannot be read a second time to compare."""
+        try:
+            return self._fingerprint()
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
+
+    def _fingerprint(self) -> str | None:
         digest = xxhash.xxh3_128()
         levels = [level for stream in self.job.streams for level in stream.levels if level.file]
-        if self.given.levels:
-            return None if self.given.whole else ""
-        for level in [self.job.streams[0].leaf] if self.given.file else levels:
+        if self.stand_in.levels:
+            return None if self.stand_in.whole else ""
+        for level in [self.job.streams[0].leaf] if self.stand_in.file else levels:
             paths = self.paths(level)
             if paths is None or not all(path.is_file() for path in paths):
                 return None
@@ -93,7 +82,7 @@ class Inputs:
         return digest.hexdigest()
 
     def paths(self, level: LevelPlan) -> list[Path] | None:
-        name = self.given.file or level.file or ""
+        name = self.stand_in.file or level.file or ""
         return None if name == STDIN else find_files(name, self.job.folder)
 
     def shares_origin_with_target(self) -> bool:

@@ -1,7 +1,6 @@
 """Keeps results.jsonl, checkpoint.json, the timeline and the display in step with the journal."""
 
 import asyncio
-import errno
 from collections import deque
 from collections.abc import Callable
 from math import ceil
@@ -11,10 +10,13 @@ import msgspec
 from rowferry.core.errors import Halt
 from rowferry.core.protocols import Clock, Meter, Stop
 from rowferry.core.times import from_epoch
+from rowferry.run.faults import reason_to_halt
 from rowferry.run.summary import Snapshot, Summary, summarize
-from rowferry.state.directory import RunDirectory
 from rowferry.state.ledger import Ledger
-from rowferry.state.run_store import RunStore
+from rowferry.state.reading import Reading
+from rowferry.state.report import RunDirectory
+from rowferry.state.runs import Run
+from rowferry.state.store import Store
 
 FOLLOW_SECONDS = 0.1
 SAVE_SECONDS = 1.0
@@ -32,17 +34,12 @@ class Sample(msgspec.Struct):
     latency_seconds: float | None
 
 
-def reason_to_halt(error: Halt | OSError) -> str:
-    if isinstance(error, Halt):
-        return str(error)
-    if error.errno in (errno.EFBIG, errno.ENOSPC, errno.EDQUOT):
-        return f"the disk is full: cannot write {error.filename or 'a file'}. Free some space."
-    return f"cannot write {error.filename or 'the output'}: {error.strerror or error}."
-
-
 class Monitor:
-    def __init__(self, directory: RunDirectory, store: RunStore, ledger: Ledger, clock: Clock, meter: Meter) -> None:
-        self._directory, self._store, self._ledger, self._clock, self._meter = directory, store, ledger, clock, meter
+    def __init__(
+        self, run: Run, directory: RunDirectory, store: Store, ledger: Ledger, clock: Clock, meter: Meter
+    ) -> None:
+        self._run, self._directory, self._store, self._ledger = run, directory, store, ledger
+        self._clock, self._meter = clock, meter
         self.limiting: Callable[[], str | None] = lambda: None
         self._began = clock.monotonic()
         self._last = (self._began, self._rows_moved(self.summary()), 0, 0, 0.0)
@@ -50,7 +47,7 @@ class Monitor:
 
     def summary(self) -> Summary:
         self._ledger.catch_up()
-        return summarize(self._directory, self._store, self._ledger.tally)
+        return summarize(self._run, self._store, self._ledger.tally, self._directory)
 
     async def follow(self, stop: Stop, show: Callable[[Snapshot], None] | None) -> None:
         while True:
@@ -84,10 +81,12 @@ class Monitor:
             for name in ("unprocessed", "succeeded", "failed", "unknown", "skipped", "attempts", "retried")
         }
         updated_at = from_epoch(sample.at).isoformat(timespec="seconds")
-        self._directory.write_json("checkpoint.json", {"updated_at": updated_at, "processed": summary.total, **counts})
+        self._directory.write(
+            self._directory.checkpoint, {"updated_at": updated_at, "processed": summary.total, **counts}
+        )
 
     def _rows_moved(self, summary: Summary) -> int:
-        return summary.total if self._directory.record.risks else summary.input_total
+        return summary.total if self._run.risks else summary.input_total
 
     def _snapshot(self, summary: Summary) -> Snapshot:
         now = self._clock.monotonic()
@@ -99,7 +98,7 @@ class Monitor:
         return Snapshot(
             summary=summary,
             seconds=now - self._began,
-            reading=self._store.has_waiting(),
+            reading=Reading(self._store.db, self._run).has_waiting(),
             rows_per_second=(rows - before) / (now - since) if now > since else 0,
             limiting=limiting,
         )

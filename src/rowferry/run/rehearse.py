@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing, closing
+from contextlib import ExitStack, aclosing, closing
 from typing import Any
 
 from msgspec import Struct
@@ -13,7 +13,7 @@ from rowferry.api.sender import RowSender
 from rowferry.core import retry
 from rowferry.core.cursor import Position
 from rowferry.core.errors import JobError, RowError
-from rowferry.core.protocols import Desk, Meter, Stop
+from rowferry.core.protocols import Journal, Meter, Stop
 from rowferry.core.reading import Partition, names_for
 from rowferry.core.rows import SKIPPED, Block, Result, Row, Unit, Verdict
 from rowferry.core.values import OMIT
@@ -23,17 +23,24 @@ from rowferry.http.judge import Endpoint, Refusal
 from rowferry.http.limiter import Limiter
 from rowferry.http.oauth2 import OAuth2
 from rowferry.job.job import Job
-from rowferry.job.offline import Rehearsal
-from rowferry.run import history
-from rowferry.run.inputs import Given, Inputs
+from rowferry.job.rehearsal import Rehearsal
+from rowferry.run.edits import Edits
+from rowferry.run.faults import opening
+from rowferry.run.inputs import Inputs, StandIn
+from rowferry.run.keys import Keys
 from rowferry.run.options import Options
-from rowferry.run.outputs import check_output
-from rowferry.run.outside import REAL_CLOCK, Outside, make_caller
-from rowferry.run.preflight import Known, Screens
-from rowferry.run.streams import make_streams
+from rowferry.run.recall import Recall, Repeats
+from rowferry.run.remembered import current_store
+from rowferry.run.screens import Screens
+from rowferry.run.services import REAL_CLOCK, Services, make_caller
+from rowferry.run.streams import make_stream
+from rowferry.run.targets import TargetChecks
 from rowferry.run.wording import count_of_rows
-from rowferry.state.home import Home
-from rowferry.state.memory import Memory
+from rowferry.state import schema
+from rowferry.state.database import Sqlite
+from rowferry.state.runs import Answers, Run
+from rowferry.state.store import Store
+from rowferry.state.vault import NO_VAULT
 
 
 class Validation(Struct):
@@ -44,37 +51,54 @@ class Validation(Struct):
     filtered: int = 0
 
 
-async def _blocks(
-    inputs: Inputs, known: Known, strict: bool, say: Callable[[str], None], pack: bool
-) -> AsyncIterator[Block]:
-    with closing(Screens(inputs, known, strict=strict)) as screens:
-        for stream, plan in zip(make_streams(inputs, None, screens.make), inputs.job.streams, strict=True):
-            partition, screen = Partition(stream=stream.name, level=0, scope=stream.name), screens.make(plan)
-            screen.packs = pack
-            async with aclosing(stream.levels[-1].source.pages(partition)) as pages:
-                async for page in pages:
-                    if page.message:
-                        say(page.message)
-                    for block in screen.admit(page, partition, None):
-                        yield block
-            for block in screen.finish():
-                yield block
-        if screens.may_refuse and (refusal := screens.sent.refusal()):
-            say(f"Without --skip-sent or --again, `run` would refuse this input. {refusal}")
+async def _blocks(inputs: Inputs, screens: Screens, say: Callable[[str], None], pack: bool) -> AsyncIterator[Block]:
+    for plan in inputs.job.streams:
+        partition, screen = Partition(stream=plan.name, level=0, scope=plan.name), screens.of(plan.name)
+        screen.packs = pack
+        async with aclosing(make_stream(inputs, plan, None, screen).levels[-1].source.pages(partition)) as pages:
+            async for page in pages:
+                if page.message:
+                    say(page.message)
+                for block in screen.admit(page, partition, None):
+                    yield block
+        for block in screen.finish():
+            yield block
 
 
-async def validate(job: Job, given: Given, say: Callable[[str], None]) -> Validation:
+def _screens(inputs: Inputs, answers: Answers, stack: ExitStack, store: Store | None = None) -> Screens:
+    """As a new run would have them. With no store, as the job's first run would."""
+    if store is None:
+        store = stack.enter_context(closing(Store(Sqlite.scratch(*schema.SQLITE.split(";")))))
+    latest = store.latest_run()
+    number = latest.number + 1 if latest else 1
+    run = Run(
+        number=number,
+        id="",
+        created_at=0,
+        directory="",
+        answers=answers,
+        job_fingerprint="",
+        input_fingerprint=None,
+        risks=inputs.job.risks,
+        prefixes=Keys(inputs.job, store).prefixes,
+        again_since=number if answers.again else 0,
+    )
+    recall = Recall(inputs, store, run, False, Repeats(), lambda statement: None)
+    return stack.enter_context(closing(Screens(inputs, recall)))
+
+
+async def validate(job: Job, stand_in: StandIn, say: Callable[[str], None]) -> Validation:
     job.need_target()
-    inputs = Inputs(job, given)
-    check_output(inputs)
-    async with AsyncExitStack() as stack:
-        make_caller(job, Home.beside(job.folder), Meter(), Outside(), stack)  # it reads the TLS files
-    if not inputs.whole:
-        await _first_reads(inputs)
-        return Validation(None)
-    rows = filtered = 0
-    async for block in _blocks(inputs, Known(), True, say, pack=False):
-        rows, filtered = rows + block.size, filtered + block.left_out
+    inputs = Inputs(job, stand_in)
+    TargetChecks(inputs).check_job()
+    with ExitStack() as stack:
+        make_caller(job, NO_VAULT, Meter(), Services(), stack)  # it reads the TLS files
+        if not inputs.whole:
+            await _first_reads(inputs)
+            return Validation(None)
+        rows = filtered = 0
+        async for block in _blocks(inputs, _screens(inputs, Answers(), stack), say, pack=False):
+            rows, filtered = rows + block.size, filtered + block.filtered
     return Validation(rows + filtered, filtered)
 
 
@@ -82,8 +106,11 @@ async def _first_reads(inputs: Inputs) -> list[Request]:
     """Each stream's first request, where that needs no server's answer. Files of parents are read through."""
     job, requests = inputs.job, []
     caller = _DryCaller(job, lambda request: None)
-    with closing(Screens(inputs, Known(), strict=False)) as screens:
-        streams = make_streams(inputs, caller, screens.make)
+    if inputs.has_connector:
+        return []
+    with ExitStack() as stack:
+        screens = _screens(inputs, Answers(), stack)
+        streams = [make_stream(inputs, plan, caller, screens.of(plan.name)) for plan in job.streams]
     for stream, plan in zip(streams, job.streams, strict=True):
         partition: Partition | None = Partition(stream=stream.name, level=0, scope=stream.name)
         plans = [None] * (len(stream.levels) - len(plan.levels)) + list(plan.levels)
@@ -110,7 +137,7 @@ async def _first_reads(inputs: Inputs) -> list[Request]:
 async def dry_run(job: Job, options: Options, show: Callable[[str], None]) -> str:
     """Shows what `run` would send or write, and gives a line that sums it up."""
     job.need_target()
-    inputs, shown = Inputs(job, options.given), 0
+    inputs, shown = Inputs(job, options.stand_in), 0
 
     def show_request(request: Request) -> None:
         nonlocal shown
@@ -121,43 +148,51 @@ async def dry_run(job: Job, options: Options, show: Callable[[str], None]) -> st
         for request in await _first_reads(inputs):
             show_request(request)
         return "That is how a first run starts reading. What follows depends on the replies."
-    memory, known = _memory_for(inputs, options)
-    caller = _DryCaller(job, show_request)
-    sender = (BatchSender if job.spec.batch else RowSender)(job, caller, "dry run", retry.Breaker(True), Stop())
+    with opening() as stack:
+        screens = _screens(inputs, options.answers, stack, _store_for(inputs, options, stack))
+        summary = await _show_rows(inputs, screens, options, show, _DryCaller(job, show_request))
+        if screens.recall.repeats.keyless:
+            options.on_message(
+                f"Without --skip-sent or --again, `run` would refuse this input. {screens.recall.repeats.in_words()}"
+            )
+    return summary
+
+
+async def _show_rows(
+    inputs: Inputs, screens: Screens, options: Options, show: Callable[[str], None], caller: "_DryCaller"
+) -> str:
+    job = inputs.job
+    sender = (BatchSender if job.spec.batch else RowSender)(job, caller, retry.Breaker(True), Stop())
     waiting: list[Row] = []
     wanted = left_out = 0
-    async for block in _blocks(inputs, known, not options.skip_invalid, options.on_message, pack=True):
-        rows = [row for row in block.rows() if not row.past.verdict]
-        left_out += block.size - len(rows) + block.left_out
+    async for block in _blocks(inputs, screens, options.on_message, pack=True):
+        rows = [row for row in block.rows() if not row.history.verdict]
+        left_out += block.size - len(rows) + block.filtered + block.unchanged
         waiting += rows[: None if options.limit is None else max(options.limit - wanted, 0)]
         wanted += len(rows)
         if not job.steps:
             show(b"".join(block.lines.splitlines(True)[: len(waiting)]).decode().rstrip("\n"))
             waiting = []
         while len(waiting) >= sender.batch_size:
-            await sender.deliver(Unit(waiting[: sender.batch_size]), _NoDesk())
+            await sender.deliver(Unit(waiting[: sender.batch_size]), _NoJournal())
             del waiting[: sender.batch_size]
     if waiting:
-        await sender.deliver(Unit(waiting), _NoDesk())
-    if memory:
-        memory.db.close()
+        await sender.deliver(Unit(waiting), _NoJournal())
     skipped = f", and {left_out:,} would not" if left_out else ""
     later = " Steps that need a reply are not shown." if caller.stopped_short else ""
     return f"Dry run: {count_of_rows(wanted)} would go{skipped}. Nothing was sent or written.{later}"
 
 
-def _memory_for(inputs: Inputs, options: Options) -> tuple[Memory | None, Known]:
-    """The memory that `run` would use. It refuses the edits that `run` would."""
-    if options.again:
-        return None, Known()
-    job, path = inputs.job, history.memory_path(inputs.job)
-    if related := history.related_memory(Home.beside(job.folder), job, path, options.skip_sent):
-        path = related[1]
-    if not path.exists():
-        return None, Known()
-    memory, run = Memory(path), history.describe(inputs, "", again=False)
-    history.check_edits(memory, run)
-    return memory, Known(history.digest_salt(memory, run), "", memory.keys, memory.sent)
+def _store_for(inputs: Inputs, options: Options, stack: ExitStack) -> Store | None:
+    """A dry run asks nothing, but says what `run` would ask."""
+    space = current_store(inputs.job, options, stack) if inputs.job.steps else None
+    if space is None:
+        return None
+    try:
+        Edits(inputs, space, options.answers).check()
+    except JobError as question:
+        options.on_message(f"`run` would ask first. {question}")
+    return space.store
 
 
 def _as_text(request: Request) -> str:
@@ -170,7 +205,7 @@ class _NoNetwork:
         raise AssertionError("a dry run sends nothing")
 
 
-class _NoDesk:
+class _NoJournal:
     async def intend(self, unit: Unit) -> None: ...
 
     def note(self, unit: Unit) -> None: ...
@@ -201,7 +236,7 @@ class _DryCaller(Caller):
             limiter,
             job.policy,
             secrets=job.secrets,
-            vault=Home.beside(job.folder),
+            vault=NO_VAULT,
             clock=REAL_CLOCK,
             meter=Meter(),
             chance=random.random,
@@ -219,7 +254,7 @@ class _DryCaller(Caller):
         request: Request,
         names: dict[str, Any],
         unit: Unit,
-        desk: Desk | None,
+        journal: Journal | None,
         trusted: bool = True,
     ) -> Reply | Refusal:
         if endpoint.oauth2:

@@ -1,22 +1,33 @@
 """`rowferry state`: showing and forgetting what a job remembers."""
 
-from contextlib import closing, suppress
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from rowferry.core.cursor import Position
-from rowferry.core.errors import RowferryError, damaged
+from rowferry.core.errors import JobError, RowferryError
+from rowferry.core.known import keyed_identity
 from rowferry.core.times import from_epoch
 from rowferry.core.values import from_json, to_text
 from rowferry.job.job import Job
-from rowferry.run.history import memory_path, still_running
-from rowferry.state.directory import RunDirectory
-from rowferry.state.disk import locked
-from rowferry.state.home import Home
-from rowferry.state.memory import Memory, move_memory
+from rowferry.run.claims import Claims
+from rowferry.run.faults import opening
+from rowferry.run.keys import Keys
+from rowferry.run.memories import Finder, open_workspace, owner_now, slot_of, workspace_on
+from rowferry.run.options import Options
+from rowferry.run.recover import close_books
+from rowferry.run.status import has_live_workers, still_running
+from rowferry.run.workspace import Workspace, forget_last_reported, hold_lock, open_home, open_store
+from rowferry.state.database import Statement
+from rowferry.state.fold import fold
+from rowferry.state.home import Memory, new_store
+from rowferry.state.reading import Reading, read_positions
+from rowferry.state.rows import Rows
+from rowferry.state.runs import Answers
+from rowferry.state.store import Store, saving, setting
 
 
 class Remembered(Struct):
@@ -35,39 +46,113 @@ def shown_position(stored: dict[str, Any]) -> Any:
     return position.value
 
 
+def current_store(job: Job, options: Options, stack: ExitStack) -> Workspace | None:
+    """The memory that `run` would use, with its tables up to date unless a run is going on. It creates none."""
+    home = stack.enter_context(closing(open_home(job.state, job.folder, options.services)))
+    finder = Finder(job, home, options, has_lock=False)
+    memory, is_new = finder.own()
+    relative = finder.relative() if is_new else None
+    if relative and finder.adopts(relative):
+        home, memory = relative.home, relative.memory
+    elif relative:
+        options.on_message(f"`run` would ask first. {finder.question(relative)}")
+    if memory not in home.memories():
+        return None
+    if home.is_locked(memory.name):
+        return Workspace(home, memory, stack.enter_context(closing(open_store(home, memory))), job.folder, job.path)
+    hold_lock(home, memory.name, stack)
+    space = workspace_on(home, memory, job, stack)
+    fold(space.store)
+    return space
+
+
 def state(job: Job) -> Remembered:
-    path = memory_path(job)
-    if not path.exists():
-        return Remembered()
-    memory = Memory(path)
-    with closing(memory.db):
-        stored = {scope: job.secrets.mask(job.secrets.reveal(text)) for scope, text in memory.positions().items()}
-        try:
-            shown = {scope: shown_position(from_json(text)) for scope, text in stored.items()}
-            run = memory.run()
-        except msgspec.DecodeError as error:
-            raise damaged(path, error) from None
-        unfinished = str(memory.directory_of(run)) if run and not run.finished else None
-        positions = {scope: position for scope, position in shown.items() if position is not None}
-        return Remembered(positions, memory.counts(), unfinished)
+    with opening() as stack:
+        space = current_store(job, Options(), stack)
+        if space is None:
+            return Remembered()
+        stored = read_positions(space.store.db)
+        shown = {scope: shown_position(from_json(_shown(job, text))) for scope, text in stored.items()}
+        positions = {_shown(job, scope): position for scope, position in shown.items() if position is not None}
+        run = space.store.latest_run()
+        unfinished = str(space.directory_of(run).path) if run and not run.finished else None
+        return Remembered(positions, Rows(space.store.db).counts(), unfinished)
+
+
+def _shown(job: Job, stored: str) -> str:
+    """A position is shown as it is, even where it equals a setting. Only a credential in it is masked."""
+    revealed = job.secrets.reveal(stored)
+    return stored if revealed == stored else job.secrets.mask_credentials(revealed)
 
 
 def reset(job: Job) -> None:
-    home = Home.beside(job.folder)
-    if home.path.is_dir():
-        with locked(home.lock_of(job.name), job.name):
-            _check_idle(path := memory_path(job))
-            move_memory(path, None)
-            Memory(path).db.close()  # an empty one, or `run` would look for one under the job's other hosts
+    options = Options()
+    with opening() as stack:
+        home = stack.enter_context(closing(open_home(job.state, job.folder, options.services)))
+        if home.folder and not home.folder.is_dir():
+            return
+        hold_lock(home, job.memory_name, stack)
+        memory, streams, live = Memory(job.memory_name, slot_of(job)), [plan.name for plan in job.streams], None
+        with suppress(RowferryError, msgspec.DecodeError):  # a reset is also the way out of damage
+            memory, _ = Finder(job, home, options, has_lock=True).own()
+            if memory in home.memories():
+                with closing(open_store(home, memory, has_lock=True)) as store:
+                    run = store.latest_run()
+                    live = run if run and has_live_workers(store, run) else None
+                    streams += store.facets("connector ", bool)
+        if live:
+            raise still_running(live)
+        forget_last_reported(home, memory)
+        home.remove(memory)
+        home.create(memory, new_store())
+        space = workspace_on(home, memory, job, stack)
+        space.store.write([setting("owner", owner_now(job, space, options.services.clock.wall()))])  # it is not new
+        for stream in streams:
+            Claims(job, space, Answers()).give_up(stream)
 
 
-def _check_idle(path: Path) -> None:
-    run, is_live = None, False
-    with suppress(RowferryError, msgspec.DecodeError), closing((memory := Memory(path)).db):  # a reset mends damage
-        run = memory.run()
-        is_live = bool(run and RunDirectory(memory.directory_of(run)).has_live_workers())
-    if run and is_live:
-        raise still_running(run)
+def forget_key(job: Job, key: str) -> None:
+    """In every stream that has it."""
+    if not (job.steps and job.keyed):
+        raise JobError(f"{job.name} remembers no keys: that needs a `request` and `input.key`.")
+    with opening() as stack:
+        store = _idle_store(job, stack)
+        run = store.latest_accepted_run()
+        prefixes = list(Keys(job, store).prefixes.values())
+        if run and run.prefixes:
+            prefixes += map(run.prefix_of, Reading(store.db, run).streams())
+        identities = list({keyed_identity(prefix, key) for prefix in prefixes})
+        if not Rows(store.db).find(identities):
+            raise JobError(f"{job.name} remembers no row with the key '{key}'. Give it as `results.jsonl` has it.")
+        store.write(_forgetting(store, [(identity,) for identity in identities]))
+
+
+def _forgetting(store: Store, identities: list[tuple[str]]) -> Iterator[Statement]:
+    for table in ("rows", "aside", "outputs"):
+        yield f"DELETE FROM {table} WHERE identity = ?", list(identities)
+    run = store.latest_accepted_run()
+    if run and not run.finished:
+        run.job_fingerprint = "forgot"  # it has decided its rows already, so a new run must follow it
+        yield saving(run)
+
+
+def forget_failed(job: Job) -> int:
+    """They leave `export` and `--retry`. What they had applied stays known. Gives their number."""
+    with opening() as stack:
+        store = _idle_store(job, stack)
+        count: int = store.db.read("SELECT count(*) FROM aside WHERE outcome = 'failed'")[0][0]
+        store.write([("DELETE FROM aside WHERE outcome = 'failed'", ())])
+        return count
+
+
+def _idle_store(job: Job, stack: ExitStack) -> Store:
+    options = Options()
+    space = open_workspace(job, options, stack, creates=False)
+    if run := space.store.latest_accepted_run():
+        if has_live_workers(space.store, run):
+            raise still_running(run)
+        close_books(space, run, job, options.services.clock.wall())
+    return space.store
 
 
 def in_words(job_name: str, remembered: Remembered) -> str:

@@ -1,242 +1,182 @@
-"""The preflight: every row is checked, and what was checked is packed for the spool."""
+"""The preflight: every row is checked before it is packed for the spool. Subclasses say what becomes of it."""
 
-from collections.abc import Callable
-from itertools import groupby
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
-from xxhash import xxh3_128_digest
 
+from rowferry.core.decide import FILTERED
 from rowferry.core.errors import InputError, RowError
-from rowferry.core.reading import PAGE_ROWS, Page, Partition, names_for
-from rowferry.core.rows import FAILED, NO_PAST, SKIPPED, Block, Key, Past, Row, Verdict, block_of
-from rowferry.core.values import OMIT, Record, to_json_lines
+from rowferry.core.reading import Page, Partition, names_for
+from rowferry.core.rows import FAILED, NO_HISTORY, Block, History, Key, Row, Verdict
+from rowferry.core.values import Missing, Record, from_json, to_json, to_text
 from rowferry.job.inputs import StreamPlan
 from rowferry.job.job import Job
-from rowferry.job.offline import Rehearsal
-from rowferry.run.repeats import Candidates, DigestGuard, KeyGuard, digests_of, key_of
-from rowferry.state.sent import Columns
+from rowferry.job.rehearsal import SOME_TIME
 from rowferry.template.expression import Names
 
 LISTED_FAULTS = 20
-FILTERED = Past(Verdict(SKIPPED, "filtered", "input.where is false for this row."))
-SOME_TIME = 1_700_000_000
-"""`now` while a request is rehearsed: a row has not changed because the time has."""
+IS_FILTERED = History(FILTERED)
+
+
+class Candidates(Struct):
+    """A page's rows, with what the screen has worked out for each."""
+
+    page: Page
+    stream: str
+    names: Names
+    numbers: Sequence[int]
+    """What templates see as `row_number`."""
+    keys: list[Key]
+    from_start: bool = True
+    earlier: list[History] | None = None
+    """For rows that come from the store, what was known of each."""
+    histories: dict[int, History] = {}
+    """A row that has one with a verdict is decided."""
+    invalid: dict[int, str] = {}
+    malformed: set[int] = set()
+    """The invalid rows whose fault lies in the input, whatever the job."""
+
+    @property
+    def rows(self) -> list[Record]:
+        return self.page.rows
+
+    def undecided(self) -> Sequence[int]:
+        if not self.histories and not self.invalid:
+            return range(len(self.rows))
+        return [index for index in range(len(self.rows)) if index not in self.histories and index not in self.invalid]
+
+    def evaluate(self, indexes: Iterable[int], function: Callable[[Names], Any]) -> dict[int, Any]:
+        """What it gives for each of those rows. One for which it fails becomes invalid."""
+        names, rows, numbers, keys = self.names, self.rows, self.numbers, self.keys
+        values = {}
+        for index in indexes:
+            names["row"], names["row_number"], names["key"] = rows[index], numbers[index], keys[index]
+            try:
+                values[index] = function(names)
+            except RowError as error:
+                self.invalid[index] = str(error)
+        return values
+
+    def locate(self, index: int) -> str:
+        page = self.page
+        return f"{page.origin}, {page.unit} {page.lines[index]}" if page.lines else f"row {self.numbers[index]}"
 
 
 class Screen:
-    """Works out each row's key, and whether it is wanted and valid. Subclasses say what becomes of it."""
-
-    def __init__(self, job: Job, stream: StreamPlan, *, strict: bool, numbered: bool) -> None:
+    def __init__(self, job: Job, plan: StreamPlan, *, strict: bool, numbered: bool) -> None:
         """If `strict`, an invalid row refuses the input; else it fails. If `numbered`, the source's numbers count."""
-        self._job, self._leaf, self._numbered = job, stream.leaf, numbered
-        self._strict = strict
+        self._job, self._plan = job, plan
+        self._strict, self._numbered = strict, numbered
         self.packs = True
         """Validation turns this off, and gets blocks that only count their rows."""
         self._faults: list[str] = []
         self._fault_count = self._row_count = 0
-        self._key = stream.leaf.key
+        self._context_names = sorted({path[0] for path in job.row_context(plan)})
 
     def admit(self, page: Page, partition: Partition, lines: bytes | None) -> list[Block]:
         size, first = len(page.rows), self._row_count + 1
         self._row_count += size
         numbers = list(page.numbers) if page.numbers and self._numbered else None
+        stream, names = page.stream or partition.stream, names_for(partition)
+        rows = Candidates(
+            page, stream, names, numbers or range(first, first + size), [None] * size, partition.from_start
+        )
+        rows.invalid.update(page.faults)
+        rows.malformed.update(page.faults)
+        context = {name: names[name] for name in self._context_names if not isinstance(names[name], Missing)}
+        return self._screen(rows, numbers, to_json(context) if context else b"", lines, self._strict)
 
-        def locate(index: int) -> str:
-            return f"{page.origin}, {page.unit} {page.lines[index]}" if page.lines else f"row {first + index}"
+    def readmit(self, stored: list[Row], keep_numbers: bool) -> list[Block]:
+        """For rows that are alike, from the spool or from `aside`. The job may have changed since they were read."""
+        first = stored[0]
+        names = names_for(Partition(stream=first.stream, level=0, scope=""))
+        names.update(from_json(first.context) if first.context else {})
+        numbers = [row.number for row in stored]
+        rows = Candidates(Page(rows=[row.data for row in stored]), first.stream, names, numbers, [None] * len(stored))
+        rows.earlier = [row.history for row in stored]
+        for index, history in enumerate(rows.earlier):
+            if history.malformed and history.verdict:
+                rows.histories[index] = History(history.verdict, malformed=True)
+                rows.keys[index] = stored[index].key
+        return self._screen(rows, numbers if keep_numbers else None, first.context, None, strict=False)
 
-        stream = page.stream or partition.stream
-        rows = Candidates(stream, page.rows, numbers, [None] * size, [], {}, locate)
-        invalid: dict[int, str] = dict(page.faults)
-        names = names_for(partition) | {"stream": stream, "now": SOME_TIME, "key": None}
-        self._examine(rows, page, names, numbers or range(first, first + size), invalid)
-        for index, why in sorted(invalid.items()):
-            # A row that the store will number has no place yet but that number.
-            error = self._job.secrets.mask(f"{locate(index)}: {why}" if page.lines or numbers else why)[:1000]
-            rows.pasts[index] = Past(Verdict(FAILED, "invalid_row", error))
-            if self._strict:
-                self._fault_count += 1
-                if len(self._faults) < LISTED_FAULTS:
-                    self._faults.append(error)
-        if not self.packs:
-            filtered = sum(past is FILTERED for past in rows.pasts.values())
-            return [Block(stream=stream, size=size - filtered, lines=b"", left_out=filtered)]
-        return [] if self._faults or not size else self._pack(rows, page, lines)
-
-    def finish(self) -> list[Block]:
+    def finish(self) -> Iterable[Block]:
         if self._faults:
             more = self._fault_count - len(self._faults)
             count = "1 row is" if self._fault_count == 1 else f"{self._fault_count:,} rows are"
             listed = "\n  ".join(self._faults) + (f"\n  and {more:,} more" if more else "")
             advice = "Correct the input, or use `run --skip-invalid` to fail these rows and go on with the rest."
             raise InputError(f"{count} invalid, so nothing was sent.\n  {listed}\n{advice}")
-        return []
+        return ()
 
-    def _each_row(
-        self, rows: Candidates, names: Names, numbers: Any, invalid: dict[int, str], then: Callable[[Names], Any] | None
-    ) -> list[Any]:
-        """What `then` gives for each wanted and valid row, and None for the others."""
-        where, key, keys = self._leaf.where, self._key, rows.keys
-        values: list[Any] = [None] * len(keys)
-        for index, row in enumerate(rows.rows if where or key or then else ()):
-            if index in invalid:
-                continue
-            names["row"], names["row_number"] = row, numbers[index]
-            try:
-                if where and not where(names):
-                    rows.pasts[index] = FILTERED
-                    continue
-                if key:
-                    names["key"] = keys[index] = key_of(key(names))
-                    if keys[index] is None:
-                        raise RowError(f"its key, {self._leaf.spec.key}, is empty. Every row needs one.")
-                if then:
-                    values[index] = then(names)
-            except RowError as error:
-                invalid[index] = str(error)
-        return values
+    def _screen(
+        self, rows: Candidates, numbers: list[int] | None, context: bytes, lines: bytes | None, strict: bool
+    ) -> list[Block]:
+        rows.names |= {"stream": rows.stream, "now": SOME_TIME}
+        self._filter(rows)
+        self._find_keys(rows)
+        self._examine(rows)
+        for index, why in sorted(rows.invalid.items()):
+            # A row that the store will number has no place yet but that number.
+            error = self._job.secrets.mask(f"{rows.locate(index)}: {why}" if rows.page.lines or numbers else why)[:1000]
+            history = rows.histories.get(index, NO_HISTORY)
+            rows.histories[index] = replace(
+                history, verdict=Verdict(FAILED, "invalid_row", error), malformed=index in rows.malformed
+            )
+            if strict:
+                self._fault_count += 1
+                self._faults += [error] if len(self._faults) < LISTED_FAULTS else []
+        if not self.packs:
+            filtered = sum(history is IS_FILTERED for history in rows.histories.values())
+            return [Block(stream=rows.stream, size=len(rows.rows) - filtered, lines=b"", filtered=filtered)]
+        if self._faults or not rows.rows:
+            return []
+        whole = Block(stream=rows.stream, size=len(rows.rows), lines=lines or b"", context=context, numbers=numbers)
+        return self._pack(rows, whole)
 
-    def _examine(self, rows: Candidates, page: Page, names: Names, numbers: Any, invalid: dict[int, str]) -> None:
+    def _filter(self, rows: Candidates) -> None:
+        if where := self._plan.leaf.where:
+            for index, is_wanted in rows.evaluate(rows.undecided(), where).items():
+                if not is_wanted:
+                    rows.histories[index] = IS_FILTERED
+
+    def _find_keys(self, rows: Candidates) -> None:
+        leaf = self._plan.leaf
+        if leaf.key_expression is None or self._copy_keys(rows, leaf.key_expression.only_path):
+            return
+        for index, value in rows.evaluate(rows.undecided(), leaf.key_expression.evaluate).items():
+            rows.keys[index] = key_of(value)
+            if rows.keys[index] is None:
+                rows.invalid[index] = f"its key, {leaf.spec.key}, is empty. Every row needs one."
+
+    def _copy_keys(self, rows: Candidates, path: tuple[str, ...] | None) -> bool:
+        """The usual key is a column of text with no blank in it, which needs no look at each row."""
+        if path is None or len(path) != 2 or path[0] != "row" or rows.histories or rows.invalid:
+            return False
+        try:
+            keys = list(map(itemgetter(path[1]), rows.rows))
+            if not all(map(str.strip, keys)):
+                return False
+        except (KeyError, TypeError):
+            return False
+        rows.keys = keys
+        return True
+
+    def _examine(self, rows: Candidates) -> None:
+        """Finds the rows that are invalid, and decides the others."""
         raise NotImplementedError
 
-    def _pack(self, rows: Candidates, page: Page, lines: bytes | None) -> list[Block]:
+    def _pack(self, rows: Candidates, whole: Block) -> list[Block]:
+        """`whole` is the page as one block. Its `lines` are empty unless the reader had made them."""
         raise NotImplementedError
 
 
-class SendScreen(Screen):
-    """For a job that sends. Blocks hold the rows as they were read, each with its digest and what is known of it."""
-
-    def __init__(self, job: Job, stream: StreamPlan, sent: DigestGuard, *, strict: bool, numbered: bool) -> None:
-        super().__init__(job, stream, strict=strict, numbered=numbered)
-        self._sent, self._rehearsal = sent, Rehearsal(job)
-
-    def _columns(self, page: Page) -> Columns:
-        return self._rehearsal.columns or (page.columns and sorted(page.columns))
-
-    def _pack(self, rows: Candidates, page: Page, lines: bytes | None) -> list[Block]:
-        for index, number in enumerate(page.exported_numbers or ()):
-            rows.pasts[index] = replace(rows.pasts.get(index, NO_PAST), exported_number=number)
-        block = Block(
-            stream=rows.stream,
-            size=len(rows.rows),
-            lines=lines or to_json_lines(rows.rows),
-            numbers=rows.numbers,
-            keys=rows.keys if self._key else None,
-            digests=rows.digests or None,
-            pasts=rows.pasts,
-        )
-        if rows.withheld:
-            return blocks_of([row for at, row in enumerate(block.rows()) if at not in rows.withheld])
-        return [block]
-
-
-class KeylessScreen(SendScreen):
-    def __init__(
-        self,
-        job: Job,
-        stream: StreamPlan,
-        sent: DigestGuard,
-        note_columns: Callable[[Columns], None],
-        past_of: Callable[[int, Record], Past] | None,
-        *,
-        strict: bool,
-        numbered: bool,
-    ) -> None:
-        """`past_of` says what is known of an exported row, given its number."""
-        super().__init__(job, stream, sent, strict=strict, numbered=numbered)
-        self._note_columns, self._past_of = note_columns, past_of
-
-    def _examine(self, rows: Candidates, page: Page, names: Names, numbers: Any, invalid: dict[int, str]) -> None:
-        rehearsal = self._rehearsal
-        self._each_row(rows, names, numbers, invalid, None if rehearsal.cannot_fail(page) else rehearsal.check)
-        if self.packs and (not self._job.idempotent or self._job.spec.output):
-            self._note_columns(columns := self._columns(page))
-            rows.digests = digests_of(rows.rows, columns)
-            rows.pasts.update(dict.fromkeys(invalid, NO_PAST))
-            self._sent.check(rows, columns)
-        if self._past_of and page.exported_numbers:
-            for index in rows.undecided():
-                if number := page.exported_numbers[index]:
-                    rows.pasts[index] = self._past_of(number, rows.rows[index])
-
-
-class KeyedScreen(SendScreen):
-    def __init__(
-        self,
-        job: Job,
-        stream: StreamPlan,
-        sent: DigestGuard,
-        keys: KeyGuard,
-        salt: str,
-        *,
-        strict: bool,
-        numbered: bool,
-    ) -> None:
-        """`sent` knows the rows that went before the job had a key."""
-        super().__init__(job, stream, sent, strict=strict, numbered=numbered)
-        self._keys, self._salt = keys, salt.encode()
-
-    def finish(self) -> list[Block]:
-        super().finish()
-        self._keys.finish()
-        return blocks_of(self._keys.take_released())
-
-    def _examine(self, rows: Candidates, page: Page, names: Names, numbers: Any, invalid: dict[int, str]) -> None:
-        requests = self._each_row(rows, names, numbers, invalid, self._rehearsal.describe)
-        rows.digests = [xxh3_128_digest((request or b"") + self._salt) for request in requests]
-        rows.pasts.update(dict.fromkeys(invalid, NO_PAST))
-        self._sent.check(rows, self._columns(page))
-        self._keys.check(rows, invalid.__setitem__)
-
-    def _pack(self, rows: Candidates, page: Page, lines: bytes | None) -> list[Block]:
-        return super()._pack(rows, page, lines) + blocks_of(self._keys.take_released())
-
-
-class LoadScreen(Screen):
-    """For a job with no request. Blocks hold the rows as the output will, so loading only copies them."""
-
-    def __init__(
-        self, job: Job, stream: StreamPlan, on_export: Callable[[], None], *, strict: bool, numbered: bool
-    ) -> None:
-        super().__init__(job, stream, strict=strict, numbered=numbered)
-        self._on_export = on_export
-        self._adds_key = job.key_column(stream) == "_key"
-        self._keeps_input = not job.columns or bool(job.spec.output and job.spec.output.keep_input)
-        self._shaped: list[Record | None] | None = None
-
-    def _examine(self, rows: Candidates, page: Page, names: Names, numbers: Any, invalid: dict[int, str]) -> None:
-        if page.exported_numbers:
-            self._on_export()
-        names["now"] = self._job.started_at
-        shapes = bool(self._job.columns or self._adds_key)
-        values = self._each_row(rows, names, numbers, invalid, self._shape if shapes else None)
-        self._shaped = values if shapes else None
-
-    def _shape(self, names: Names) -> Record:
-        record = dict(names["row"]) if self._keeps_input else {}
-        for name, evaluate in self._job.columns.items():
-            if (value := evaluate(names)) is not OMIT:
-                record[name] = value
-        if self._adds_key:
-            record["_key"] = str(names["key"])
-        return record
-
-    def _pack(self, rows: Candidates, page: Page, lines: bytes | None) -> list[Block]:
-        records: list[Any] = self._shaped or rows.rows
-        if rows.pasts or self._shaped:
-            records, lines = [record for at, record in enumerate(records) if at not in rows.pasts], None
-        refused = [index for index, past in sorted(rows.pasts.items()) if past is not FILTERED]
-        left_out = len(rows.pasts) - len(refused)
-        blocks = [
-            Block(stream=rows.stream, size=len(records), lines=lines or to_json_lines(records), left_out=left_out)
-        ]
-        if refused:
-            keys: list[Key] = rows.keys
-            block = block_of([Row(0, 0, rows.rows[at], keys[at], b"", rows.stream, rows.pasts[at]) for at in refused])
-            blocks.append(replace(block, numbers=rows.numbers and [rows.numbers[at] for at in refused]))
-        return blocks
-
-
-def blocks_of(rows: list[Row]) -> list[Block]:
-    runs = [list(same) for _, same in groupby(rows, lambda row: row.stream)]
-    return [block_of(same[at : at + PAGE_ROWS]) for same in runs for at in range(0, len(same), PAGE_ROWS)]
+def key_of(value: Any) -> Key:
+    """A key as it is stored: text, or an integer of ordinary size. None if it is empty."""
+    if type(value) is int and -(2**63) <= value < 2**63:
+        return value
+    text = value if type(value) is str else to_text(value) if value or value == 0 else ""
+    return text if text and not text.isspace() else None

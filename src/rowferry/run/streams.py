@@ -1,37 +1,25 @@
 """Makes a job's streams as intake reads them: for each, its sources from the outermost parent down."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rowferry.api.source import ApiSource
 from rowferry.core.cursor import Cursor, ValueCursor
-from rowferry.core.errors import InputError, ReadError
-from rowferry.core.protocols import Level, Stream
-from rowferry.core.reading import Page, Partition, Source, scope_of
+from rowferry.core.protocols import Level, Screen, Stream
+from rowferry.core.reading import Page, Partition, Source
 from rowferry.engine.sources import BlockingSource, ListSource
 from rowferry.files.read import read_files
 from rowferry.http.caller import Caller
 from rowferry.job.inputs import LevelPlan, StreamPlan
-from rowferry.job.job import Fields, Job, fields_of
+from rowferry.job.job import Fields, fields_of
 from rowferry.run.inputs import Inputs
-from rowferry.run.screen import Screen
+from rowferry.run.parents import children_of
 
 USUAL_IDS = ("id", "Id", "ID", "_id", "uuid")
 """They tell rows apart even where the job does not send them."""
 
 
-def make_streams(inputs: Inputs, caller: Caller | None, screen: Callable[[StreamPlan], Screen]) -> list[Stream]:
-    if inputs.has_connector:
-        from rowferry.run.connector import connector_stream
-
-        return [
-            connector_stream(inputs.job, plan, screen(plan), inputs.incremental_streams) for plan in inputs.job.streams
-        ]
-    return [_stream(inputs, plan, caller, screen(plan)) for plan in inputs.job.streams]
-
-
-def _stream(inputs: Inputs, plan: StreamPlan, caller: Caller | None, screen: Screen) -> Stream:
+def make_stream(inputs: Inputs, plan: StreamPlan, caller: Caller | None, screen: Screen) -> Stream:
     job, incremental = inputs.job, plan.leaf.spec.incremental
     stream = Stream(plan.name, _levels(inputs, plan, caller), Cursor() if inputs.replaced else plan.cursor, screen)
     if incremental and not inputs.replaced:
@@ -46,13 +34,13 @@ def _stream(inputs: Inputs, plan: StreamPlan, caller: Caller | None, screen: Scr
 
 def _levels(inputs: Inputs, plan: StreamPlan, caller: Caller | None) -> list[Level]:
     job = inputs.job
-    if inputs.given.levels:
-        *parents, leaf = inputs.given.levels
-        return [*(Level(source, _children(job, None, {None: True})) for source in parents), Level(leaf)]
+    if inputs.stand_in.levels:
+        *parents, leaf = inputs.stand_in.levels
+        return [*(Level(source, children_of(None, None, {None: True}, job.secrets)) for source in parents), Level(leaf)]
     row_fields = fields_of("row", [*plan.leaf.compilers, *job.request_compilers, *job.output_compilers])
     if len(job.streams) > 1:  # the request may read a column for one stream alone
         row_fields = dict.fromkeys(row_fields, False) | fields_of("row", plan.leaf.compilers)
-    if inputs.given.file:
+    if inputs.stand_in.file:
         return [Level(_file_source(inputs, plan.leaf, row_fields))]
     # From the rows upward, as a level must read the fields that the one below takes from its parent.
     levels, children, needs = [], None, Fields()
@@ -63,7 +51,7 @@ def _levels(inputs: Inputs, plan: StreamPlan, caller: Caller | None) -> list[Lev
         # A child that reads parent.parent needs all of it: which of its fields is not known.
         inherited: Fields = {None: True} if "parent" in needs else {}
         needs = fields_of("parent", level.compilers + (job.output_compilers if is_leaf else [])) | inherited
-        children = _children(job, above, needs)
+        children = children_of(above, level if is_leaf else None, needs, job.secrets)
     if plan.listed is not None:
         levels.append(Level(ListSource(plan.listed), children))
     return levels[::-1]
@@ -87,7 +75,7 @@ def _file_source(inputs: Inputs, level: LevelPlan, fields: Fields) -> Source:
     options, paths = level.spec, inputs.paths(level)
     named = {name: needed for name, needed in fields.items() if name is not None}
     # The job's `format` describes its own file, not one of another kind that stands in for it.
-    is_other_kind = inputs.given.file and paths and paths[0].suffix not in ("", Path(level.file or "").suffix)
+    is_other_kind = inputs.stand_in.file and paths and paths[0].suffix not in ("", Path(level.file or "").suffix)
 
     def read(partition: Partition) -> Iterator[Page]:
         return read_files(
@@ -101,36 +89,3 @@ def _file_source(inputs: Inputs, level: LevelPlan, fields: Fields) -> Source:
         )
 
     return BlockingSource(read)
-
-
-def _children(job: Job, level: LevelPlan | None, needs: Fields) -> Callable[[Page, Partition], list[Partition]]:
-    """A child keeps only the fields of its parent that the job reads, so it stays itself while others change."""
-    mask = job.secrets.mask
-
-    def child(parent: Any, above: Partition) -> Partition:
-        identity = None
-        if isinstance(parent, dict):
-            identity = (
-                level and level.key and level.key({"row": parent, "parent": above.parent, "stream": above.stream})
-            )
-            if "parent" in needs and "parent" not in parent:
-                parent = {**parent, "parent": above.parent}
-            if needs and None not in needs:
-                parent = {name: parent[name] for name in needs if name in parent}
-        scope = scope_of(
-            above.stream,
-            [above.parent, identity] if identity and above.parent else identity or parent,
-            above.level + 1,
-        )
-        return Partition(stream=above.stream, level=above.level + 1, scope=mask(scope), parent=parent)
-
-    def children(page: Page, above: Partition) -> list[Partition]:
-        for index, fault in page.faults.items():
-            error = InputError if page.lines else ReadError
-            raise error(f"{page.origin}, {page.unit} {page.lines[index] if page.lines else index}: {fault}")
-        rows = page.rows
-        if level and (where := level.where):
-            rows = [row for row in rows if where({"row": row, "parent": above.parent, "stream": above.stream})]
-        return [child(row, above) for row in rows]
-
-    return children

@@ -1,11 +1,15 @@
 """What a run has come to, as summary.json holds it and the library returns it."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from rowferry.core.decide import UNCHANGED
 from rowferry.core.rows import FAILED, SKIPPED, SUCCEEDED, UNKNOWN
-from rowferry.core.tally import Cause, Tally
-from rowferry.state.directory import RunDirectory
-from rowferry.state.run_store import RunStore, StreamSummary
+from rowferry.core.tally import Cause, Tally, cause_of
+from rowferry.state.reading import Reading, StreamSummary
+from rowferry.state.report import RunDirectory
+from rowferry.state.runs import Run
+from rowferry.state.store import Store
 
 
 class Summary(Struct, kw_only=True, omit_defaults=True):
@@ -47,29 +51,38 @@ class Snapshot(Struct, kw_only=True):
     limiting: str | None
 
 
-def summarize(directory: RunDirectory, store: RunStore, tally: Tally) -> Summary:
-    record, counts = directory.record, tally.counts
-    input_total, left_out = store.totals()
+def summarize(run: Run, store: Store, tally: Tally, directory: RunDirectory) -> Summary:
+    reading, counts = Reading(store.db, run), tally.counts
+    totals = reading.totals()
+    left_out = totals.filtered + totals.unchanged
     total = sum(counts.values()) + left_out
     return Summary(
-        state=record.state,
+        state=run.state,
         total=total,
         succeeded=counts.get(SUCCEEDED, 0),
         failed=counts.get(FAILED, 0),
         unknown=counts.get(UNKNOWN, 0),
         skipped=counts.get(SKIPPED, 0) + left_out,
-        unprocessed=input_total - total,
-        input_total=input_total,
+        unprocessed=totals.records - total,
+        input_total=totals.records,
         attempts=tally.attempts,
         retried=tally.retried,
-        stopped_early=record.state in ("stopped", "forced", "halted"),
-        forced=record.state == "forced",
-        resumed=record.resumed,
+        stopped_early=run.state in ("stopped", "forced", "halted"),
+        forced=run.state == "forced",
+        resumed=run.resumed,
         run_directory=str(directory.path),
-        causes=sorted((cause for cause in tally.causes.values() if cause.count > 0), key=lambda cause: -cause.count),
-        streams=store.streams(running=record.state == "running") if record.reads else {},
-        halt_reason=record.halt_reason,
+        causes=_causes(tally, totals.unchanged),
+        streams=reading.streams(running=run.state == "running") if run.reads else {},
+        halt_reason=run.halt_reason,
     )
+
+
+def _causes(tally: Tally, unchanged: int) -> list[Cause]:
+    """Unchanged rows are counted as they are read, and most never reach the journal."""
+    causes, name = dict(tally.causes), cause_of(UNCHANGED)
+    cause = causes.get(name) or Cause(SKIPPED, UNCHANGED.classification, None, UNCHANGED.error)
+    causes[name] = replace(cause, count=cause.count + unchanged, rows=[])
+    return sorted((cause for cause in causes.values() if cause.count > 0), key=lambda cause: -cause.count)
 
 
 def trouble_of(summary: Summary) -> str:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def count_of_rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"
+def count_of_rows(count: int, kind: str = "") -> str:
+    return " ".join(filter(None, [f"{count:,}", kind, "row" if count == 1 else "rows"]))
 
 
 def short(path: Path | str) -> str:
@@ -22,3 +22,8 @@ def for_shell(path: Path | str) -> str:
     if sys.platform == "win32":  # cmd knows no single quotes
         return str(path) if re.fullmatch(r"[\w.:\\/-]+", str(path)) else f'"{path}"'
     return shlex.quote(str(path))
+
+
+def run_command(job_file: Path | None) -> str:
+    """How the user is advised to run the job. One that the library was given as data has no file to name."""
+    return f"rowferry run {for_shell(short(job_file))}" if job_file else "run"

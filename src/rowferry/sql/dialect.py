@@ -42,6 +42,9 @@ class Database(Protocol):
 
     def describe(self, error: Exception) -> str: ...
 
+    def may_exist(self) -> bool:
+        """False if opening it would create it."""
+
     def open(self) -> None: ...
 
     def close(self) -> None: ...

@@ -79,6 +79,9 @@ class Postgres:
             text = text.replace(str(password), "***")
         return text
 
+    def may_exist(self) -> bool:
+        return True
+
     def open(self) -> None:
         settings: Any = self._settings
         self._connection = self._psycopg.connect(autocommit=True, prepare_threshold=None, **settings)

@@ -44,6 +44,9 @@ class Sqlite:
         is_locked = "database is locked" in str(error)
         return f"{error}. Close the program that is writing to it, then resume." if is_locked else str(error)
 
+    def may_exist(self) -> bool:
+        return self._path.exists()
+
     def open(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._connect("rwc")

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count, groupby, product
 from pathlib import Path
@@ -90,11 +90,32 @@ class Table:
                 raise StaleOwner(f"another process has loaded rows of this run into {self._name}")
             if rows:
                 self._write(rows)
-            self._db.run(
-                "INSERT INTO _rowferry_loads VALUES (?, ?, ?) "
-                "ON CONFLICT (table_name, load_id) DO UPDATE SET position = excluded.position",
-                (self._given_name, load_id, position),
-            )
+            self._save_position(load_id, position)
+
+    def replace(self, blocks: Iterable[list[Record]]) -> None:
+        """Leaves it with just these rows, in one transaction. The table itself stays, with its views and grants."""
+        with self._transaction():
+            if self._column_types():
+                self._db.run(f"DELETE FROM {quote(self._name)}")
+            for rows in blocks:
+                self._write(rows)
+
+    def has_rows(self) -> bool:
+        """It creates nothing, not even the database."""
+        if not self._db.may_exist():
+            return False
+        try:
+            if not self._is_open:
+                self._db.open()
+            return bool(self._column_types() and self._db.run(f"SELECT 1 FROM {quote(self._name)} LIMIT 1"))
+        except self._db.errors as error:
+            raise Halt(f"Cannot read table '{self._name}' in {self._db.label}: {self._db.describe(error)}") from None
+        finally:
+            self.close()
+
+    def start_again(self, load_id: str) -> None:
+        with self._transaction():
+            self._save_position(load_id, 0)
 
     def close(self) -> None:
         self._is_open = False
@@ -130,10 +151,22 @@ class Table:
         sql = "SELECT position FROM _rowferry_loads WHERE table_name = ? AND load_id = ?"
         return next((int(position) for (position,) in self._db.run(sql, (self._given_name, load_id))), 0)
 
+    def _save_position(self, load_id: str, position: int) -> None:
+        self._db.run(
+            "INSERT INTO _rowferry_loads VALUES (?, ?, ?) "
+            "ON CONFLICT (table_name, load_id) DO UPDATE SET position = excluded.position",
+            (self._given_name, load_id, position),
+        )
+
+    def _column_types(self) -> dict[str, str]:
+        """Empty if there is no such table, in any case of its name."""
+        if types := self._db.column_types(self._name):
+            return types
+        self._name = self._db.spelling(self._name)
+        return self._db.column_types(self._name)
+
     def _write(self, rows: list[Record]) -> None:
-        if not (types := self._db.column_types(self._name)):
-            self._name = self._db.spelling(self._name)
-            types = self._db.column_types(self._name)
+        types = self._column_types()
         if self._key_column:
             self._key = self._key or self._choose_key(self._key_column, types)
             rows = _last_of_each_key(rows, self._key_column, list(self._key))

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from rowferry.state.database import Sqlite, among, in_bulk
-
-DIGEST_BYTES = 16
+from rowferry.core.known import DIGEST_BYTES
+from rowferry.state.database import Sqlite, in_bulk, read_among
 
 
 class Bag:
     def __init__(self, joined_digests: Iterable[bytes]) -> None:
-        self._db = Sqlite(None, "CREATE TABLE bag (digest BLOB PRIMARY KEY, count INTEGER) WITHOUT ROWID")
+        self._db = Sqlite.scratch("CREATE TABLE bag (digest BLOB PRIMARY KEY, count INTEGER) WITHOUT ROWID")
         self._size = 0
         for joined in joined_digests:
             digests = [(joined[at : at + DIGEST_BYTES],) for at in range(0, len(joined), DIGEST_BYTES)]
@@ -25,10 +24,9 @@ class Bag:
         self._db.close()
 
     def take(self, digests: Sequence[bytes]) -> set[int]:
-        counts: dict[bytes, int] = {}
-        for at in range(0, len(digests) if self._size else 0, 1000):
-            marks, some = among(digests[at : at + 1000])
-            counts.update(self._db.read(f"SELECT digest, count FROM bag WHERE digest IN ({marks})", some))
+        if not self._size:
+            return set()
+        counts = dict(read_among(self._db, "SELECT digest, count FROM bag WHERE digest IN ({})", digests))
         taken = set()
         for index, digest in enumerate(digests if counts else ()):
             if counts.get(digest):

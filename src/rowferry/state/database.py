@@ -19,10 +19,15 @@ Statement = tuple[str, tuple[Any, ...] | list[tuple[Any, ...]]]
 
 BUSY_SECONDS = 5
 BULK_ROWS = 50
+AMONG_ROWS = 1000
 
 
 class Conflict(Exception):
     """Another writer has changed what this write was based on."""
+
+
+class OlderFormat(Exception):
+    """The database must be migrated first."""
 
 
 class Database(Protocol):
@@ -35,13 +40,25 @@ class Database(Protocol):
         database waits for that answer, so nothing is ever read that is not durable.
         """
 
-    async def settled(self) -> None:
+    async def committed(self) -> None:
         """Returns when the write that did not wait is durable, or raises what it would have."""
+
+    def shrink(self) -> None:
+        """Gives back the space of what has been deleted, if the database does not see to that."""
 
     def close(self) -> None: ...
 
 
-def among(values: Sequence[Any]) -> tuple[str, list[Any]]:
+def read_among(db: Database, sql: str, values: Sequence[Any], *more: Any) -> list[Any]:
+    """For a query whose first parameters are the list in `IN ({})`."""
+    found = []
+    for at in range(0, len(values), AMONG_ROWS):
+        marks, some = _among(values[at : at + AMONG_ROWS])
+        found += db.read(sql.format(marks), (*some, *more))
+    return found
+
+
+def _among(values: Sequence[Any]) -> tuple[str, list[Any]]:
     """The marks for an IN, and their parameters. Nulls round them up, so that few statements must be prepared."""
     padded = [*values, *[None] * (-len(values) % BULK_ROWS)]
     return ",".join("?" * len(padded)), padded
@@ -57,7 +74,7 @@ def in_bulk(insert: str, rows: Sequence[tuple[Any, ...]]) -> Iterator[Statement]
 
 
 class Sqlite:
-    def __init__(self, path: Path | None, schema: str, version: int = 0, create: bool = False) -> None:
+    def __init__(self, path: Path | None, version: int = 0) -> None:
         """With no path it is scratch space, which spills to a temporary file and ends with the process."""
         self.path = path
         self.make_room: Callable[[], None] = lambda: None
@@ -65,23 +82,31 @@ class Sqlite:
         self._committer = futures.ThreadPoolExecutor(1)
         self._committing: futures.Future[None] | None = None
         try:
-            if path and create and not path.exists():
-                _create(path, schema, version)
             address = f"{path.absolute().as_uri()}?mode=rw" if path else ""
             self._db = sqlite3.connect(
                 address, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
             )
             if path is None:
-                self._db.executescript(f"PRAGMA journal_mode=OFF; PRAGMA cache_size=-16000; {schema}")
+                self._db.executescript("PRAGMA journal_mode=OFF; PRAGMA cache_size=-16000")
                 return
             self._db.executescript("PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; PRAGMA secure_delete=OFF")
             found = self._db.execute("PRAGMA user_version").fetchone()[0]
         except sqlite3.Error as error:
-            raise self._explain(error) from None
+            raise _explained(path, error) from None
+        if found != version:
+            self._db.close()
         if found > version:
             raise JobError(f"{path} was written by a newer rowferry (format {found}). Upgrade rowferry to use it.")
-        if found != version:
+        if not found:
             raise damaged(path, "it is empty")
+        if found < version:
+            raise OlderFormat(found)
+
+    @classmethod
+    def scratch(cls, *definitions: str) -> "Sqlite":
+        db = cls(None)
+        db.write((definition, ()) for definition in definitions)
+        return db
 
     def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         self._wait_for_commit()
@@ -103,7 +128,7 @@ class Sqlite:
             # Only the commit goes to the thread: there, each statement would have to queue for the GIL.
             self._committing = self._committer.submit(self._commit)
 
-    async def settled(self) -> None:
+    async def committed(self) -> None:
         if self._committing:
             await asyncio.shield(asyncio.wrap_future(self._committing))
             self._committing = None
@@ -128,10 +153,9 @@ class Sqlite:
             raise
 
     def shrink(self) -> None:
-        """Gives back the space of deleted blocks, if that is most of the file."""
         with suppress(sqlite3.Error, RowferryError):
-            if self.read("PRAGMA freelist_count")[0][0] > max(200, self.read("PRAGMA page_count")[0][0] // 2):
-                self._db.execute("VACUUM")
+            if self.read("PRAGMA freelist_count")[0][0]:
+                self._db.executescript("PRAGMA incremental_vacuum")
 
     def close(self) -> None:
         self._committer.shutdown()
@@ -141,27 +165,55 @@ class Sqlite:
         self._db.close()
 
     def _explain(self, error: sqlite3.Error) -> RowferryError:
-        name = getattr(error, "sqlite_errorname", "")
-        if "lanes.fence" in str(error):
-            return StaleOwner("another process has taken over this run")
-        if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or "no such" in str(error):
-            return damaged(self.path, error)
-        if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+        if _is_full(error):
             self.make_room()
-            return Halt(
-                f"the disk is full, or failing: cannot write {self.path or 'a temporary file'}. Free some space."
-            )
-        return Halt(f"cannot use {self.path or 'a temporary file'}: {error}.")
+        return _explained(self.path, error)
 
 
-def _create(path: Path, schema: str, version: int) -> None:
-    # It appears whole, so a file that is empty later was damaged, and is never taken for a fresh start.
+def _is_full(error: sqlite3.Error) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR"))
+
+
+def _explained(path: Path | None, error: sqlite3.Error) -> RowferryError:
+    name = getattr(error, "sqlite_errorname", "")
+    if "lanes.fence" in str(error):
+        return StaleOwner("another process has taken over this job")
+    if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or "no such" in str(error):
+        return damaged(path, error)
+    if _is_full(error):
+        return Halt(f"the disk is full, or failing: cannot write {path or 'a temporary file'}. Free some space.")
+    return Halt(f"cannot use {path or 'a temporary file'}: {error}.")
+
+
+@contextmanager
+def creating(path: Path, schema: str, version: int) -> Iterator[Sqlite]:
+    """Gives a new database to fill. It then appears whole, so one that is empty later was damaged."""
     partial = path.with_name(path.name + ".new")
-    partial.unlink(missing_ok=True)
+    for ending in ("", "-wal", "-shm", "-journal"):
+        Path(f"{partial}{ending}").unlink(missing_ok=True)
     partial.touch(0o600)
-    with closing(sqlite3.connect(partial)) as db:
-        settings = f"PRAGMA page_size=8192; PRAGMA synchronous=OFF; PRAGMA user_version={version}"
-        db.executescript(f"{settings}; BEGIN; {schema}; COMMIT; PRAGMA journal_mode=WAL")
-    sync_file(partial)
-    os.replace(partial, path)
-    sync_folder(path.parent)
+    try:
+        with closing(sqlite3.connect(partial)) as db:
+            db.executescript("PRAGMA page_size=8192; PRAGMA auto_vacuum=INCREMENTAL; PRAGMA synchronous=OFF")
+            db.executescript(f"PRAGMA user_version={version}; BEGIN; {schema}; COMMIT; PRAGMA journal_mode=WAL")
+    except sqlite3.Error as error:
+        raise _explained(path, error) from None
+    with closing(Sqlite(partial, version)) as filling:
+        yield filling
+    move_database(partial, path)
+
+
+def move_database(source: Path, target: Path) -> None:
+    """Its log goes into the file first, so that one rename moves all of it."""
+    try:
+        with closing(sqlite3.connect(source, timeout=BUSY_SECONDS)) as db:
+            is_busy = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+    except sqlite3.Error as error:
+        raise _explained(source, error) from None
+    if is_busy:
+        raise Halt(f"cannot move {source}, which another process is reading.")
+    sync_file(source)
+    for ending in ("-wal", "-shm"):  # a log that is left under the new name would be played into this file
+        Path(f"{target}{ending}").unlink(missing_ok=True)
+    os.replace(source, target)
+    sync_folder(target.parent)

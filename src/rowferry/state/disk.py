@@ -7,8 +7,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from xxhash import xxh3_64_hexdigest
 
-from rowferry.core.errors import JobError
+TAIL_BYTES = 256
+
+
+class Busy(Exception):
+    """Another process holds the lock."""
 
 
 def sync(descriptor: int) -> None:
@@ -51,15 +56,21 @@ def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
         sync_folder(path.parent)
 
 
+def tail_of(file: Path, size: int) -> str:
+    """A digest of the bytes just before `size`. Rows that others add to the file leave it the same."""
+    with file.open("rb") as stream:
+        stream.seek(max(size - TAIL_BYTES, 0))
+        return xxh3_64_hexdigest(stream.read(min(size, TAIL_BYTES)))
+
+
 @contextmanager
-def locked(path: Path, what: str) -> Iterator[None]:
+def locked(path: Path, seconds: float) -> Iterator[None]:
+    """Raises Busy if another process holds it for that long."""
     lock = FileLock(path, thread_local=False)
     try:
-        lock.acquire(timeout=0.2)  # `is_locked` holds it for an instant
+        lock.acquire(timeout=seconds)
     except Timeout:
-        raise JobError(
-            f"{what} is already running in another process. See `rowferry status`, or wait for it."
-        ) from None
+        raise Busy from None
     try:
         yield
     finally:

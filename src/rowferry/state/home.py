@@ -1,91 +1,131 @@
-"""`.rowferry`, beside the job file: its locks, memories and latest run, and the vault of rotated refresh tokens."""
+"""A home: the place where jobs keep their stores, and the little that they share. It is a folder or a database."""
 
-import hashlib
-import os
+import errno
 import re
+import secrets
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
-
-import msgspec
-from msgspec import Struct
+from typing import NamedTuple, Protocol
 
 from rowferry.core.errors import JobError
-from rowferry.core.wire import Grant
-from rowferry.state.directory import FORMAT_VERSION, HOME, relative_to
-from rowferry.state.disk import replace_file, sync_folder
+from rowferry.state import schema
+from rowferry.state.database import Database, Sqlite, Statement, creating, move_database
+from rowferry.state.disk import is_locked, locked, replace_file, sync_folder
+from rowferry.state.store import setting
 
-UNNAMED = re.compile(r"job-[0-9a-f]{8}")
-"""What the library calls a job that has no name."""
+HOME = ".rowferry"
 
 
-class Home:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+class Memory(NamedTuple):
+    """Names a store. A job has one for each set of hosts, and for each account that is kept apart."""
+
+    name: str
+    slot: str
+    """A digest of the hosts and of `state.account`."""
+    copy: int = 1
+    """Above 1 for the memories of further accounts."""
+
+    def __str__(self) -> str:
+        return f"{self.name}.{self.slot}" + (f"-{self.copy}" if self.copy > 1 else "")
 
     @classmethod
-    def beside(cls, folder: Path) -> "Home":
-        return cls(folder / HOME)
+    def parse(cls, text: str) -> "Memory | None":
+        found = re.fullmatch(r"(.+)\.([0-9a-f]{16})(?:-(\d+))?", text)
+        return cls(found[1], found[2], int(found[3] or 1)) if found else None
 
-    def create(self) -> None:
-        if not self.path.is_dir():
-            self.path.mkdir(0o700, exist_ok=True)
-            (self.path / ".gitignore").write_text("*\n")
-            sync_folder(self.path.parent)
 
-    def lock_of(self, job_name: str) -> Path:
-        return self.path / f"{job_name}.lock"
+class Home(Protocol):
+    label: str
+    """Names it in messages."""
 
-    def memory_of(self, job_name: str, hosts: str) -> Path:
-        return self.path / f"{job_name}.{hosts[:16]}.db"
+    @property
+    def folder(self) -> Path | None: ...
 
-    def memories_like(self, job_name: str) -> list[tuple[str, Path]]:
-        """The job's memories under any hosts, the latest first. Jobs with no name of their own count as one."""
-        name = UNNAMED.pattern if UNNAMED.fullmatch(job_name) else re.escape(job_name)
-        paths = sorted(self.path.glob("*.db"), key=os.path.getmtime, reverse=True)
-        return [
-            (found[1], path) for path in paths if (found := re.fullmatch(rf"({name})\.[0-9a-f]{{16}}\.db", path.name))
-        ]
+    def memories(self) -> list[Memory]: ...
 
-    def latest(self) -> Path | None:
-        pointer = self.path / "latest"
-        return (
-            Path(os.path.normpath(self.path.resolve() / os.fsdecode(pointer.read_bytes())))
-            if pointer.is_file()
-            else None
-        )
+    def open(self, memory: Memory) -> Database: ...
 
-    def set_latest(self, run: Path) -> None:
-        replace_file(self.path / "latest", os.fsencode(relative_to(run, self.path)), durable=False)
+    def create(self, memory: Memory, content: Iterable[Statement]) -> None:
+        """It appears whole or not at all, in the place of any that had this name."""
 
-    def load(self, grant: Grant) -> str | None:
-        path = self._token_file(grant)
+    def rename(self, memory: Memory, new: Memory) -> None: ...
+
+    def remove(self, memory: Memory) -> None: ...
+
+    def lock(self, name: str, seconds: float) -> AbstractContextManager[None]:
+        """It ends with the process that holds it. Raises Busy if it cannot be had in that time."""
+
+    def is_locked(self, name: str) -> bool: ...
+
+    def read_shared(self, name: str) -> bytes | None: ...
+
+    def write_shared(self, name: str, value: bytes, durable: bool = True) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def new_store() -> list[Statement]:
+    return [setting("id", secrets.token_hex(8))]
+
+
+class FolderHome:
+    def __init__(self, folder: Path) -> None:
+        self.folder = self.path = folder
+        self.label = str(folder)
+
+    def memories(self) -> list[Memory]:
+        found = (Memory.parse(path.stem) for path in sorted(self.path.glob("*.db")))
+        return [memory for memory in found if memory]
+
+    def file_of(self, memory: Memory) -> Path:
+        return self.path / f"{memory}.db"
+
+    def open(self, memory: Memory) -> Database:
+        return Sqlite(self.file_of(memory), schema.VERSION)
+
+    def create(self, memory: Memory, content: Iterable[Statement]) -> None:
+        with creating(self.file_of(memory), schema.SQLITE, schema.VERSION) as db:
+            db.write(content)
+
+    def rename(self, memory: Memory, new: Memory) -> None:
+        move_database(self.file_of(memory), self.file_of(new))
+
+    def remove(self, memory: Memory) -> None:
+        for ending in ("", "-wal", "-shm"):
+            Path(f"{self.file_of(memory)}{ending}").unlink(missing_ok=True)
+        sync_folder(self.path)
+
+    def lock(self, name: str, seconds: float) -> AbstractContextManager[None]:
+        self.make_folder()
+        return locked(self.path / f"{name}.lock", seconds)
+
+    def is_locked(self, name: str) -> bool:
+        path = self.path / f"{name}.lock"
+        return path.exists() and is_locked(path)
+
+    def read_shared(self, name: str) -> bytes | None:
+        path = self.path / f"{name}.json"
+        return path.read_bytes() if path.is_file() else None
+
+    def write_shared(self, name: str, value: bytes, durable: bool = True) -> None:
+        self.make_folder()
+        replace_file(self.path / f"{name}.json", value, durable)
+
+    def close(self) -> None:
+        pass
+
+    def make_folder(self) -> None:
+        if self.path.is_dir():
+            return
         try:
-            return msgspec.json.decode(path.read_bytes(), type=_Token).refresh_token if path.exists() else None
-        except msgspec.DecodeError as error:
-            raise JobError(f"{path} is damaged ({error}). Delete it, and give the job a new refresh token.") from None
-
-    def save(self, grant: Grant, refresh_token: str) -> None:
-        self.create()
-        replace_file(self._token_file(grant), msgspec.json.encode(_Token(FORMAT_VERSION, refresh_token)))
-
-    def _token_file(self, grant: Grant) -> Path:
-        # The job's own token is part of the name, so giving the job a new one starts a new chain.
-        identity = msgspec.json.encode([grant.token_url, grant.client_id, grant.refresh_token])
-        return self.path / f"token-{hashlib.sha256(identity).hexdigest()[:16]}.json"
-
-
-class _Token(Struct):
-    format_version: int
-    refresh_token: str
-
-
-def latest_run(folder: Path) -> Path:
-    """The run last started or resumed by a job in this folder, or up to three folders below it."""
-    if (folder / "run.json").is_file():
-        return folder
-    runs = []
-    for pointer in (found for depth in range(4) for found in folder.glob(f"{'*/' * depth}{HOME}/latest")):
-        if (run := Home(pointer.parent).latest()) and (run / "run.json").is_file():
-            runs.append((pointer.stat().st_mtime_ns, run))
-    if not runs:
-        raise JobError(f"There is no run under {folder}. Name a run directory, or start one with `rowferry run JOB`.")
-    return max(runs)[1]
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            if error.errno == errno.ENOSPC:
+                raise
+            raise JobError(
+                f"Cannot make {self.path}, where the job keeps what it has done ({error.strerror}). "
+                "Name another place in the job: state: {name: NAME, folder: PATH}."
+            ) from None
+        (self.path / ".gitignore").write_text("*\n")
+        sync_folder(self.path.parent)

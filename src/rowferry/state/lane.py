@@ -10,7 +10,7 @@ from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
 from rowferry.core.errors import damaged
 from rowferry.core.recovery import Recovery
-from rowferry.core.rows import Block, Entry, Row, troubled
+from rowferry.core.rows import Block, Entry, Row
 from rowferry.state.database import Database, Statement
 
 pack = msgspec.msgpack.Encoder().encode
@@ -34,7 +34,7 @@ def _compressed(lines: bytes) -> bytes:
 def _decompressed(stored: bytes) -> bytes:
     packed = memoryview(stored)[8:]
     if xxh3_64_digest(packed) != stored[:8]:
-        raise damaged("The run's spool", "a block's checksum is wrong")
+        raise damaged("The job's spool", "a block's checksum is wrong")
     lines: bytes = lz4.block.decompress(packed)
     return lines
 
@@ -54,25 +54,41 @@ def _split(block: Block, lanes: Sequence[int]) -> Iterator[tuple[int, Block]]:
     lines = block.lines.splitlines(keepends=True)
     for lane, indexes in zip(lanes, shares, strict=True):
         if indexes:
-            yield lane, block.select(indexes, lines)
+            yield lane, block.select(indexes, b"".join([lines[at] for at in indexes]))
 
 
-def append_block(lanes: Sequence[int], block: Block, holder: tuple[str, int] | None = None) -> Iterator[Statement]:
+def append_block(lanes: Sequence[int], block: Block, holder: tuple[str, int, int] | None = None) -> Iterator[Statement]:
     """The database hands out the numbers, so that several writers can feed one lane.
 
-    `holder` is the partition, and the lane that reads it, if the rows are held.
+    `holder` is the partition, the lane that reads it and its run, if the rows are held.
     """
     if block.numbers is None:
         yield "UPDATE counters SET next = next + ? WHERE lane = -1", (block.size,)
     for lane, part in _split(block, lanes):
         yield "UPDATE counters SET next = next + ? WHERE lane = ?", (part.size, lane)
-        sql = """INSERT INTO spool SELECT own.lane, own.next - ?, own.next, rows.next - ?, ?, ?
-                 FROM counters AS own, counters AS rows WHERE own.lane = ? AND rows.lane = -1"""
         if part.size:
-            yield sql, (part.size, block.size, pack(replace(part, lines=b"")), _compressed(part.lines), lane)
-        if holder:
-            sql = "INSERT INTO holds SELECT ?, ?, ?, lane, next - ?, ?, ? FROM counters WHERE lane = ?"
-            yield sql, (*holder, block.stream, part.size, part.size, part.left_out, lane)
+            sql = """INSERT INTO spool SELECT own.lane, own.next - ?, own.next, ?, rows.next - ?, ?, ?
+                     FROM counters AS own, counters AS rows WHERE own.lane = ? AND rows.lane = -1"""
+            yield sql, (part.size, part.stream, block.size, *_packed(part), lane)
+        if holder and part.size:
+            sql = "INSERT INTO holds SELECT ?, ?, ?, ?, lane, next - ?, ?, 0, 0 FROM counters WHERE lane = ?"
+            yield sql, (*holder, block.stream, part.size, part.size, lane)
+    if holder and (block.filtered or block.unchanged):
+        # These rows are in no lane. They are held only so that discarding the page takes them off the counts.
+        yield (
+            "INSERT INTO holds VALUES (?, ?, ?, ?, -1, 0, 0, ?, ?)",
+            (*holder, block.stream, block.filtered, block.unchanged),
+        )
+
+
+def _packed(block: Block) -> tuple[bytes, bytes]:
+    head = replace(block, lines=b"", as_read=block.as_read and _compressed(block.as_read))
+    return pack(head), _compressed(block.lines)
+
+
+def rows_as_read(block: Block) -> bytes:
+    """For a block from the spool that has `as_read`. It is unpacked only here, as only an edit needs it."""
+    return _decompressed(block.as_read) if block.as_read else block.lines
 
 
 class LaneView:
@@ -98,18 +114,28 @@ class LaneView:
             for after, entry in found:
                 yield after, _entry(entry)
 
-    def open_entries(self, start: int | None = None) -> Iterator[Entry]:
+    def open_entries(self) -> Iterator[Entry]:
         sql = "SELECT min(start) FROM spool WHERE lane = ? AND start >= ?"
-        lowest = self._db.read(sql, (self.number, self.ack_level if start is None else start))[0][0]
+        lowest = self._db.read(sql, (self.number, self.ack_level))[0][0]
         if lowest is not None:
             yield from (entry for _, entry in self.entries(0, "AND highest >= ?", (lowest,)))
 
-    def pending(self, risks: Sequence[str], start: int | None = None) -> Iterator[list[Row]]:
+    def pending(self, risks: Sequence[str]) -> Iterator[list[Row]]:
         """The rows that have no result, a block at a time."""
-        recovery = Recovery(self.open_entries(start))
-        for block in self.blocks(self.ack_level if start is None else start):
+        recovery = Recovery(self.open_entries())
+        for block in self.blocks(self.ack_level):
             if rows := recovery.unfinished(block.rows(), risks):
                 yield rows
+
+    def begun(self, risks: Sequence[str]) -> list[Row]:
+        """The rows that have no result, though a request of theirs may have left. They are a window's worth at most."""
+        recovery = Recovery(self.open_entries())
+        rows: list[Row] = []
+        for block in self.blocks(self.ack_level) if recovery.touched else ():
+            if block.start > max(recovery.touched):
+                break
+            rows += [row for row in recovery.unfinished(block.rows(), risks) if row.seq in recovery.touched]
+        return rows
 
 
 class OwnedLane(LaneView):
@@ -130,8 +156,7 @@ class OwnedLane(LaneView):
     def commit(self, entry: Entry, *also: Statement) -> None:
         seqs = [max(seqs) for seqs in (*entry.intents, *(mark.seqs for mark in entry.marks)) if seqs]
         highest = max(seqs + [result.seq for result in entry.results], default=0)
-        has_trouble = any(troubled(result.verdict) for result in entry.results if result.verdict)
-        values = (self.number, self._entries + 1, highest, int(has_trouble), pack(entry))
+        values = (self.number, self._entries + 1, highest, int(entry.bears_on_trouble), pack(entry))
         self.write([("INSERT INTO journal VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", values), *also])
         self._entries += 1
 

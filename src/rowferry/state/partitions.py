@@ -1,7 +1,7 @@
-"""Intake's side of a run's store: partitions, their positions, the rows that they have seen, and new blocks."""
+"""Intake's side of the store: partitions, their positions, the rows that they have seen, and new blocks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -10,29 +10,20 @@ from rowferry.core.cursor import Position
 from rowferry.core.protocols import Seen
 from rowferry.core.ranges import Ranges
 from rowferry.core.reading import Partition
-from rowferry.core.rows import Block, joined
+from rowferry.core.rows import Block, Columns, joined
+from rowferry.core.secrets import Secrets
 from rowferry.core.values import from_json, to_json
 from rowferry.state.bag import Bag
 from rowferry.state.database import Conflict, Database, Statement
 from rowferry.state.lane import LOCK_COUNTERS, OwnedLane, append_block
-
-_COUNT = """INSERT INTO streams VALUES (?, ?, ?, ?) ON CONFLICT (name) DO UPDATE
-            SET records = streams.records + excluded.records, left_out = streams.left_out + excluded.left_out"""
+from rowferry.state.reading import counting, discarding_held, scope_in_run
+from rowferry.state.runs import Run
 
 # `position` may not be null, so this fails if the position is no longer the one that was read.
 _SET_POSITION = """INSERT INTO positions VALUES (?, ?) ON CONFLICT (scope) DO UPDATE
                    SET position = CASE WHEN positions.position = ? THEN excluded.position END"""
-
-
+_SEE = "INSERT INTO seen (scope, owner, held, mark, digests) VALUES (?, ?, ?, ?, ?)"
 _FIELDS = "rowferry fields"
-
-
-class Concealer(Protocol):
-    def mask(self, text: str) -> str: ...
-
-    def conceal(self, text: str) -> str: ...
-
-    def reveal(self, text: str) -> str: ...
 
 
 class Routes(Struct):
@@ -43,8 +34,11 @@ class Routes(Struct):
 
 
 class StoredPartitions:
-    def __init__(self, db: Database, lane: OwnedLane, secrets: Concealer, routes: Routes | None = None) -> None:
-        self._db, self._lane, self._secrets, self.routes = db, lane, secrets, routes or Routes()
+    def __init__(self, db: Database, lane: OwnedLane, run: Run, secrets: Secrets, routes: Routes | None = None) -> None:
+        self._db, self._lane, self._run, self._secrets = db, lane, run, secrets
+        self.routes = routes or Routes()
+        self.holds_credentials = False
+        """A connector's state is its own, and may hold one anywhere. Any other position can only in a link."""
         self._changes: list[Statement] = []
         self._positions: dict[str, Position] = {}
         """Those among the changes."""
@@ -55,7 +49,7 @@ class StoredPartitions:
 
     async def commit_aside(self) -> None:
         self.commit(wait=False)
-        await self._db.settled()
+        await self._db.committed()
 
     def commit(self, wait: bool = True) -> None:
         self._gather()
@@ -70,45 +64,61 @@ class StoredPartitions:
                     position.finished = list(Ranges([*position.finished, *self.position(scope).finished]))
         self._as_read = {}
 
+    def add_change(self, statement: Statement) -> None:
+        """It commits no later than the rows that are appended after it."""
+        self._changes.append(statement)
+
     def waiting(self, leaves: bool, limit: int) -> list[Partition]:
-        sql = "SELECT state FROM partitions WHERE status = 'waiting' AND lane = ? AND leaf = ? ORDER BY id LIMIT ?"
-        found = self._db.read(sql, (self._lane.number, int(leaves), limit))
+        sql = """SELECT state FROM partitions WHERE run = ? AND status = 'waiting' AND lane = ? AND leaf = ?
+                 ORDER BY id LIMIT ?"""
+        found = self._db.read(sql, (self._run.number, self._lane.number, int(leaves), limit))
         return [Partition(**self._load(state)) for (state,) in found]
 
     def add(self, partitions: list[Partition], leaves: bool) -> None:
-        sql = """INSERT INTO partitions (name, stream, lane, leaf, status, midway, state)
-                 VALUES (?, ?, ?, ?, 'waiting', 0, ?) ON CONFLICT (name) DO NOTHING"""
+        sql = """INSERT INTO partitions (run, name, stream, lane, leaf, status, midway, state)
+                 VALUES (?, ?, ?, ?, ?, 'waiting', 0, ?) ON CONFLICT (run, name) DO NOTHING"""
         values = [
-            (each.name, each.stream, self.routes.partition(each), int(leaves), self._dump(each)) for each in partitions
+            (self._run.number, each.name, each.stream, self.routes.partition(each), int(leaves), self._dump(each))
+            for each in partitions
         ]
         self._changes.append((sql, values))
 
     def append(self, partition: Partition, blocks: list[Block], held: bool) -> None:
-        counts = [(block.stream, partition.stream, block.size + block.left_out, block.left_out) for block in blocks]
-        self._changes.append((_COUNT, counts))
+        for block in blocks:
+            self._changes.append(
+                counting(self._run.number, block.stream, partition.stream, block.size, block.filtered, block.unchanged)
+            )
         if not held:
             self._pages += blocks
             return
         self._gather()
         for block in blocks:
-            self._changes += append_block(self.routes.blocks, block, (partition.name, self._lane.number))
+            holder = (partition.name, self._lane.number, self._run.number)
+            self._changes += append_block(self.routes.blocks, block, holder)
 
     def saw(self, partition: Partition, mark: Any, digests: bytes, fields: list[str] | None = None) -> None:
-        sql = "INSERT INTO seen (scope, owner, held, mark, digests) VALUES (?, ?, 1, ?, ?)"
         stored = self._dump({_FIELDS: fields, "mark": mark} if fields else mark)
-        self._changes.append((sql, (partition.scope, partition.name, stored, digests)))
+        self._changes.append((_SEE, (self._seen_scope(partition), partition.name, 1, stored, digests)))
 
     def seen(self, partition: Partition, overlaps: Callable[[Any], bool]) -> Seen:
         # A partition that goes on from a token does not meet its own earlier pages again.
         own = partition.name if partition.token is not None else ""
+        return self._bags(self._seen_scope(partition), own, overlaps)
+
+    def carried(self, stream: str) -> Seen:
+        return self._bags(_carried_scope(self._run, stream), "", lambda mark: True)
+
+    def _bags(self, scope: str, but_owner: str, overlaps: Callable[[Any], bool]) -> Seen:
         ids: dict[tuple[str, ...], list[int]] = {}
-        for number, mark, fields in self._marks(partition.scope, "(owner = '' OR owner <> ?)", own):
+        for number, mark, fields in self._marks(scope, "(owner = '' OR owner <> ?)", but_owner):
             if overlaps(mark):
                 ids.setdefault(tuple(fields), []).append(number)
         return [(list(fields) or None, Bag(self._digests(numbers))) for fields, numbers in ids.items()]
 
     def forget_seen(self, partition: Partition, overlaps: Callable[[Any], bool]) -> None:
-        forgotten = [(number,) for number, mark, _ in self._marks(partition.scope, "owner = ?", "") if overlaps(mark)]
+        forgotten = [
+            (number,) for number, mark, _ in self._marks(self._seen_scope(partition), "owner = ?", "") if overlaps(mark)
+        ]
         self._changes.append(("DELETE FROM seen WHERE id = ?", forgotten))
 
     def advance(self, partition: Partition) -> None:
@@ -116,11 +126,11 @@ class StoredPartitions:
 
     def close(self, partition: Partition, remembers: Callable[[Any], bool] | None) -> None:
         self._gather()
-        name, scope = partition.name, partition.scope
-        self._changes.append(("UPDATE partitions SET status = 'done', state = '' WHERE name = ?", (name,)))
+        name = partition.name
+        self._changes.append(self._updating(name, "status = 'done', state = ''"))
         self._changes.append(("DELETE FROM holds WHERE owner = ?", (name,)))
         if remembers is None:
-            self._changes.append(("DELETE FROM seen WHERE scope = ?", (scope,)))
+            self._changes.append(("DELETE FROM seen WHERE scope = ?", (scope_in_run(self._run, partition.scope),)))
             return
         self._changes.append(("UPDATE seen SET owner = '', held = 0 WHERE owner = ?", (name,)))
         self.commit()
@@ -128,25 +138,25 @@ class StoredPartitions:
 
     def fail(self, partition: Partition, error: str | None) -> None:
         self.commit()
-        self._discard("owner = ?", partition.name)
+        self._changes += discarding_held(self._db, "owner = ?", partition.name)
         if error is None:
             self.rewind(partition.name)
         else:
-            sql = "UPDATE partitions SET status = 'failed', error = ? WHERE name = ?"
-            self._changes.append((sql, (self._secrets.mask(error)[:1000].replace("\0", ""), partition.name)))
+            shown = self._secrets.mask(error)[:1000].replace("\0", "")
+            self._changes.append(self._updating(partition.name, "status = 'failed', error = ?", shown))
 
     def rewind(self, name: str) -> None:
         """The partition will be read from its start, dropping the rows that it has seen."""
-        found = self._db.read("SELECT state FROM partitions WHERE name = ? AND status <> 'done'", (name,))
+        sql = "SELECT state FROM partitions WHERE run = ? AND name = ? AND status <> 'done'"
+        found = self._db.read(sql, (self._run.number, name))
         state = self._load(found[0][0]) if found else {}  # if a new owner has finished it, the fence refuses this
-        sql = "UPDATE partitions SET state = ?, midway = 0 WHERE name = ?"
-        self._changes.append((sql, (self._dump(state | {"token": None}), name)))
+        self._changes.append(self._updating(name, "state = ?, midway = 0", self._dump(state | {"token": None})))
         self._changes.append(("UPDATE seen SET owner = '' WHERE owner = ? AND held = 0", (name,)))
 
     def discard_held(self) -> None:
         """No reader of this lane is running, so the rows that they held will be read again."""
         self._changes, self._positions, self._pages, self._advanced = [], {}, [], {}
-        self._discard("reader = ?", self._lane.number)
+        self._changes += discarding_held(self._db, "reader = ?", self._lane.number)
         self.commit()
 
     def position(self, scope: str) -> Position:
@@ -164,22 +174,20 @@ class StoredPartitions:
             self._changes += append_block(self.routes.blocks, block)
         for name, partition in self._advanced.items():
             self._changes += [
-                ("UPDATE partitions SET state = ?, midway = 1 WHERE name = ?", (self._dump(partition), name)),
+                self._updating(name, "state = ?, midway = 1", self._dump(partition)),
                 ("DELETE FROM holds WHERE owner = ?", (name,)),
                 ("UPDATE seen SET held = 0 WHERE owner = ? AND held = 1", (name,)),
             ]
         self._pages, self._advanced = [], {}
 
-    def _discard(self, condition: str, value: object) -> None:
-        holds = self._db.read(
-            f"SELECT owner, stream, lane, start, size, left_out FROM holds WHERE {condition}", (value,)
-        )
-        for _, stream, lane, start, size, left_out in holds:
-            self._changes.append(("DELETE FROM spool WHERE lane = ? AND start = ? AND ? > 0", (lane, start, size)))
-            self._changes.append((_COUNT, (stream, stream, -size - left_out, -left_out)))
-        for owner in {hold[0] for hold in holds}:
-            self._changes.append(("DELETE FROM holds WHERE owner = ?", (owner,)))
-            self._changes.append(("DELETE FROM seen WHERE owner = ? AND held = 1", (owner,)))
+    def _updating(self, name: str, changes: str, *values: object) -> Statement:
+        return f"UPDATE partitions SET {changes} WHERE run = ? AND name = ?", (*values, self._run.number, name)
+
+    def _seen_scope(self, partition: Partition) -> str:
+        """What a stream with positions has seen matters to later runs. What any other has matters to this one alone."""
+        if partition.stream in self._run.incremental:
+            return partition.scope
+        return scope_in_run(self._run, partition.scope)
 
     def _marks(self, scope: str, condition: str, owner: str) -> Iterator[tuple[int, Any, list[str]]]:
         """For each page that was seen, its id, its mark, and the fields of its digests unless that is all of them."""
@@ -196,7 +204,18 @@ class StoredPartitions:
             yield from (digests for (digests,) in self._db.read("SELECT digests FROM seen WHERE id = ?", (number,)))
 
     def _dump(self, value: Any) -> str:
-        return self._secrets.conceal(to_json(value).decode())
+        conceal = self._secrets.conceal if self.holds_credentials else self._secrets.conceal_links
+        return conceal(to_json(value).decode())
 
     def _load(self, text: str) -> Any:
         return from_json(self._secrets.reveal(text))
+
+
+def carrying(run: Run, stream: str, columns: Columns, digests: list[bytes]) -> Statement:
+    """Notes rows that entered the run from the store, so that reading them from their source does not double them."""
+    mark = to_json({_FIELDS: columns, "mark": None} if columns else None).decode()
+    return _SEE, (_carried_scope(run, stream), "", 0, mark, b"".join(digests))
+
+
+def _carried_scope(run: Run, stream: str) -> str:
+    return scope_in_run(run, f"{stream} carried")

@@ -1,30 +1,30 @@
-"""PostgreSQL's answer to what the stores ask of a database. Each run has a schema of its own."""
+"""PostgreSQL's answer to what the stores ask of a database. Each store has a schema of its own."""
 
 import os
-import re
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from rowferry.core.errors import Halt, JobError, StaleOwner, missing_extra
 from rowferry.state.database import Conflict, Statement
-from rowferry.state.run_store import SCHEMA, VERSION
-from rowferry.state.sent import KEYS_SCHEMA
+from rowferry.state.schema import POSTGRES, VERSION
 
 try:
     import psycopg
 except ImportError:
-    raise missing_extra("A run on a cluster", "cluster") from None
+    raise missing_extra("State in PostgreSQL", "sql") from None
 
-URL_VARIABLE = "ROWFERRY_DATABASE_URL"
+CLUSTER_VARIABLE = "ROWFERRY_DATABASE_URL"
 RECONNECT_SECONDS = 120
 SCRIPT_BYTES = 32 << 20
 
-_TYPES = {"serial": "BIGSERIAL PRIMARY KEY", "blob": "BYTEA"}
+# The server gives up on a machine that has vanished within half a minute, and so frees its job's lock.
+_SESSION = """SET synchronous_commit = on; SET tcp_user_timeout = 30000;
+              SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3"""
 _MORE_SCHEMA = f"""
 ALTER TABLE spool ALTER lines SET STORAGE EXTERNAL, ALTER head SET STORAGE EXTERNAL;
 ALTER TABLE journal ALTER entry SET STORAGE EXTERNAL;
@@ -39,13 +39,27 @@ _ONCE = """INSERT INTO writes VALUES (?, ?) ON CONFLICT (writer) DO UPDATE
 T = TypeVar("T")
 
 
-class UnknownRun(JobError):
+class UnknownStore(JobError):
     pass
 
 
+class Address(NamedTuple):
+    url: str
+    label: str
+    """Where the user has given it."""
+
+
+def cluster_address() -> Address:
+    if not (url := os.environ.get(CLUSTER_VARIABLE)):
+        raise JobError(
+            f"{CLUSTER_VARIABLE} is not set. Set it to the cluster's database: postgresql://USER@HOST/DATABASE."
+        )
+    return Address(url, CLUSTER_VARIABLE)
+
+
 class Postgres:
-    def __init__(self, url: str, schema: str) -> None:
-        self._url, self.schema = url, schema
+    def __init__(self, address: Address, schema: str) -> None:
+        self._address, self.schema = address, schema
         self._writer, self._writes = secrets.token_hex(8), 0
         self._in_transaction = False
         self._down_since: float | None = None
@@ -54,22 +68,32 @@ class Postgres:
         try:
             self._db = self._connect()
         except psycopg.Error as error:
-            raise JobError(f"Cannot connect to the database in {URL_VARIABLE}: {self._explain(error)}") from None
+            raise JobError(f"Cannot connect to the database in {address.label}: {self._explain(error)}") from None
 
     @classmethod
-    def for_run(cls, run_id: str, new_with_lanes: int | None = None) -> "Postgres":
-        db = cls(database_url(), "rowferry_" + re.sub(r"\W", "_", run_id.lower(), flags=re.ASCII))
+    def create_store(cls, address: Address) -> "Postgres":
+        db = cls(address, f"rowferry_{secrets.token_hex(8)}")
+        db.run_script(";".join([f"CREATE SCHEMA {db.schema}", POSTGRES, _MORE_SCHEMA]))
+        return db
+
+    @classmethod
+    def open_store(cls, address: Address, schema: str) -> "Postgres":
+        db = cls(address, schema)
         try:
-            if new_with_lanes:
-                db._create(new_with_lanes)
-            if not db.read("SELECT to_regclass('format') IS NOT NULL")[0][0]:
-                raise UnknownRun(f"The database in {URL_VARIABLE} does not hold the run {run_id}. Is it the right one?")
+            if not db.has_table("format"):
+                raise UnknownStore(f"The database in {address.label} has no schema {schema}. Is it the right one?")
             if db.read("SELECT version FROM format")[0][0] > VERSION:
-                raise UnknownRun(f"The run {run_id} was written by a newer rowferry. Upgrade rowferry to use it.")
+                raise UnknownStore(f"The schema {schema} was written by a newer rowferry. Upgrade rowferry to use it.")
         except BaseException:
             db.close()
             raise
         return db
+
+    def has_table(self, name: str) -> bool:
+        return bool(self.read("SELECT to_regclass(?) IS NOT NULL", (name,))[0][0])
+
+    def run_script(self, script: str) -> None:
+        self._trying(lambda: self._db.execute(script))
 
     def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         return self._trying(lambda: self._db.execute(sql.replace("?", "%s"), parameters, binary=True).fetchall())
@@ -79,7 +103,7 @@ class Postgres:
         with self._writing:
             self._write(statements)
 
-    async def settled(self) -> None:
+    async def committed(self) -> None:
         """Every write has waited."""
 
     def _write(self, statements: Iterable[Statement]) -> None:
@@ -89,34 +113,27 @@ class Postgres:
         if second is None:
             self._trying(lambda: self._db.execute(first, prepare=False))
             return
-        self._in_transaction = True  # only a command writes this much, to copy a job's memory or for --retry
+        self._in_transaction = True  # only a command writes this much, to move a store or to put rows back
         try:
             self._trying(lambda: self._write_long(chain([first, second], scripts)))
         finally:
             self._in_transaction = False
 
-    def drop(self) -> None:
-        self._trying(lambda: self._db.execute(f"DROP SCHEMA {self.schema} CASCADE"))
-        self.close()
+    def shrink(self) -> None:
+        """The server sees to that."""
 
     def close(self) -> None:
+        if self._writes and not self._db.broken:
+            with suppress(psycopg.Error):  # or each hourly run would leave its row
+                self._db.execute("DELETE FROM writes WHERE writer = %s", (self._writer,))
         self._db.close()
-
-    def _create(self, lanes: int) -> None:
-        script = ";".join(
-            [f"CREATE SCHEMA {self.schema}", SCHEMA.format(**_TYPES), KEYS_SCHEMA.format(**_TYPES), _MORE_SCHEMA]
-        )
-        script += f"; INSERT INTO lanes SELECT n, 0, 1, 1 FROM generate_series(1, {lanes}) AS n"
-        self._trying(
-            lambda: self._db.execute(f"{script}; INSERT INTO counters SELECT lane, 1 FROM lanes WHERE lane > 0")
-        )
 
     def _connect(self) -> "psycopg.Connection[Any]":
         # Without these, a server that vanishes would be waited for as long as TCP likes.
         db = psycopg.connect(
-            self._url, autocommit=True, connect_timeout=10, keepalives_idle=15, tcp_user_timeout=30_000
+            self._address.url, autocommit=True, connect_timeout=10, keepalives_idle=15, tcp_user_timeout=30_000
         )
-        db.execute(f"SET search_path = {self.schema}; SET synchronous_commit = on")
+        db.execute(f"SET search_path = {self.schema}; {_SESSION}")
         return db
 
     def _scripts(self, statements: Iterable[Statement]) -> Iterator[str]:
@@ -146,12 +163,12 @@ class Postgres:
                 if error.diag.table_name == "writes":
                     return cast(T, None)
                 if error.diag.table_name == "lanes":
-                    raise StaleOwner("another process has taken over this lane") from None
+                    raise StaleOwner("another process has taken over this job") from None
                 raise Conflict from None
             except psycopg.Error as error:
                 passing = self._db.broken or isinstance(error, psycopg.errors.DeadlockDetected)
                 if not passing or self._in_transaction or time.monotonic() > deadline:
-                    raise Halt(f"cannot use the database in {URL_VARIABLE}: {self._explain(error)}") from None
+                    raise Halt(f"cannot use the database in {self._address.label}: {self._explain(error)}") from None
             while self._db.broken and time.monotonic() < deadline:
                 self._down_since = self._down_since or time.monotonic()
                 time.sleep(0.2)
@@ -164,9 +181,3 @@ class Postgres:
                 "it is not a PostgreSQL URL. Write postgresql://USER:PASSWORD@HOST/DATABASE."  # its text quotes the URL
             )
         return str(error).partition("\n")[0]
-
-
-def database_url() -> str:
-    if not (url := os.environ.get(URL_VARIABLE)):
-        raise JobError(f"{URL_VARIABLE} is not set. Set it to the cluster's database: postgresql://USER@HOST/DATABASE.")
-    return url

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection
 from operator import itemgetter
 from typing import Any
 
+from msgspec.structs import replace
+
 from rowferry.core.errors import RowError
 from rowferry.core.values import OMIT, Missing, to_json, to_text
 from rowferry.template.environment import Environment
@@ -51,6 +53,10 @@ def _column_in(node: Any) -> str | None:
     return _column_of(node) or next(filter(None, map(_column_in, items)), None)
 
 
+def is_column(node: Any) -> bool:
+    return _column_of(node) is not None
+
+
 def is_mapping(node: Any) -> bool:
     """Whether the job spells out its fields."""
     return isinstance(node, dict) and _column_of(node) is None and node.keys() != {"value"}
@@ -59,7 +65,9 @@ def is_mapping(node: Any) -> bool:
 class Compiler:
     """Compiles one part of a job, and keeps every expression in it as a leaf."""
 
-    def __init__(self, document: Locator, env: Environment, names: Collection[str], lenient: bool = False) -> None:
+    def __init__(
+        self, document: Locator, env: Environment, names: Collection[str] | None, lenient: bool = False
+    ) -> None:
         self.document = document
         self.scope = Scope(names, env)
         self.leaves: list[Expression] = []
@@ -71,10 +79,13 @@ class Compiler:
         return {name for leaf in self.leaves for name in leaf.names}
 
     def expression(self, source: str | bool | int, place: Place) -> Evaluate:
-        """A bare expression, which may give a missing value."""
+        return self.bare(source, place).evaluate
+
+    def bare(self, source: str | bool | int, place: Place) -> Expression:
+        """An expression with no braces, which may give a missing value."""
         if not isinstance(source, str):
-            return constant(source).evaluate
-        return self._guarded(self._checked(place, self.scope.expression, source), place, None).evaluate
+            return constant(source)
+        return self._guarded(self._checked(place, self.scope.expression, source), place, None)
 
     def value(self, node: Any, place: Place) -> Expression:
         """Any value. It gives OMIT for a field that is to be left out."""
@@ -158,12 +169,14 @@ class Compiler:
                 return guarded(names)
 
         name, field = next(iter(inner.fields)) if inner.plain else ("", None)
-        self.leaves.append(Expression(field_or_guarded if field else guarded, inner.names, inner.fields, inner.plain))
+        self.leaves.append(replace(inner, evaluate=field_or_guarded if field else guarded))
         return self.leaves[-1]
 
     def _folded(self, expression: Expression, place: Place) -> Expression:
         try:
-            return expression if expression.names else constant(expression.evaluate({}))
+            if expression.names:
+                return expression
+            return replace(expression, evaluate=constant(expression.evaluate({})).evaluate)
         except RowError as error:
             raise self.document.error(place, str(error).removeprefix(f"{dotted(place)}: ")) from None
 

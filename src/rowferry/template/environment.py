@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from rowferry.core.secrets import SECRET_LENGTH, Secrets
+from rowferry.core.credentials import LONG, names_credential
+from rowferry.core.secrets import Secrets
 
 
 class Environment:
@@ -19,11 +20,14 @@ class Environment:
 
     def get(self, name: str) -> str | None:
         value = self.given.get(name) or os.environ.get(name) or self._read_file().get(name)
-        if value:
-            self.used[name] = value
-            if len(value) >= SECRET_LENGTH:
-                self._secrets.add(f"env.{name}", value)
-        return value or None
+        if not value:
+            return None
+        self.used[name] = value
+        if names_credential(name):
+            self._secrets.add(f"env.{name}", value)
+        elif len(value) >= LONG:
+            self._secrets.add_setting(f"env.{name}", value)
+        return value
 
     def _read_file(self) -> Mapping[str, str | None]:
         if self._from_file is None:

@@ -1,6 +1,7 @@
 """Compiles Jinja to functions. It is imported only for a job that computes something."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from jinja2 import TemplateSyntaxError, meta, nodes
@@ -9,7 +10,7 @@ from jinja2.visitor import NodeTransformer
 
 from rowferry.core.errors import nearest
 from rowferry.core.values import OMIT
-from rowferry.template import conversions, growth
+from rowferry.template import conversions, growth, reads
 from rowferry.template.expression import BadExpression, Evaluate, Expression, Scope
 from rowferry.template.sandbox import ENV
 
@@ -27,10 +28,15 @@ class _Rewriter(NodeTransformer):
         self.scope, self.no_else, self.local = scope, no_else, local
         self.decimals = {float(text): text for _, kind, text in ENV.lex(source) if kind == "float"}
         self.fields: dict[tuple[str, str | None], bool] = {}
+        self.env: dict[str, bool] = {}
         self.optional: set[int] = set()
 
-    def compiled(self, evaluate: Evaluate) -> Expression:
-        return Expression(evaluate, {name for name, _ in self.fields}, self.fields)
+    def compiled(self, node: nodes.Node, compile_tree: Callable[[Any], Evaluate]) -> Expression:
+        # Rewriting changes the tree, so these are told first.
+        paths, text, terms = set(reads.paths_in(node, self.local)), reads.canonical_text(node), reads.terms_of(node)
+        evaluate = compile_tree(self.visit(node))
+        names = {name for name, _ in self.fields}
+        return Expression(evaluate, names, self.fields, paths=paths, env=self.env, text=text, terms=terms)
 
     def _note(self, name: str, field: str | None, needed: bool) -> None:
         self.scope.check(name)
@@ -51,6 +57,7 @@ class _Rewriter(NodeTransformer):
             return self.generic_visit(node)
         needed = id(node) not in self.optional
         if owner == "env":
+            self.env[key] = needed or self.env.get(key, False)
             value = self.scope.env_value(key, needed)
             return nodes.Name("omit", "load") if value is OMIT else nodes.Const(value)
         self._note(owner, key, needed)
@@ -142,7 +149,7 @@ def compile_parts(source: str, scope: Scope) -> list[str | Expression]:
                 parts.append(piece.data)
             else:
                 rewriter = _Rewriter(scope, source, no_else, set())
-                parts.append(rewriter.compiled(_compile_expression(rewriter.visit(piece))))
+                parts.append(rewriter.compiled(piece, _compile_expression))
         return parts
     except TemplateSyntaxError as error:
         hint = "A column with a space in its name is row['first name']; literal text goes in {value: ...}."
@@ -155,6 +162,9 @@ def compile_parts(source: str, scope: Scope) -> list[str | Expression]:
 
 def _compile_statements(tree: nodes.Template, source: str, scope: Scope) -> Expression:
     local = {name.name for name in tree.find_all(nodes.Name)} - meta.find_undeclared_variables(tree)
-    rewriter = _Rewriter(scope, source, nodes.Const(""), local)
-    template = ENV.from_string(rewriter.visit(tree).set_environment(ENV).set_lineno(1))
-    return rewriter.compiled(lambda names: growth.joined(template.generate(names)))
+
+    def compile_tree(rewritten: nodes.Template) -> Evaluate:
+        template = ENV.from_string(rewritten.set_environment(ENV).set_lineno(1))  # type: ignore[arg-type]
+        return lambda names: growth.joined(template.generate(names))
+
+    return _Rewriter(scope, source, nodes.Const(""), local).compiled(tree, compile_tree)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from rowferry.core.secrets import SECRET_LENGTH, Secrets
+from rowferry.core.credentials import LONG
+from rowferry.core.secrets import Secrets
 from rowferry.core.values import from_json, to_json, to_sorted_json, to_text
 from rowferry.core.wire import Grant
 from rowferry.http.oauth2 import Vault
@@ -34,7 +35,7 @@ class Config:
         self._given, self._secrets, self._vault = given, secrets, vault
         self._short = Secrets()
         """Masked in messages only: concealed in a stored state, one could stand where JSON needs a number."""
-        self._hidden: set[Place] = set()
+        self.hidden: set[Place] = set()
         self._schema: Any = None
         self._hide(given)
         # As with a refresh token, new credentials in the job start a new chain.
@@ -52,7 +53,7 @@ class Config:
     @property
     def needs_spec(self) -> bool:
         """Whether it has text that only the spec can tell to be secret."""
-        return any(isinstance(value, str) and place not in self._hidden for place, value in leaves(self._given))
+        return any(isinstance(value, str) and place not in self.hidden for place, value in leaves(self._given))
 
     def learn(self, schema: Any) -> None:
         self._schema = schema
@@ -60,8 +61,8 @@ class Config:
         self._hide(self.current)
 
     def digest(self) -> str:
-        plain = sorted((dotted(place), value) for place, value in leaves(self._given) if place not in self._hidden)
-        return hashlib.sha256(self._secrets.mask_for_digest(to_sorted_json(plain).decode()).encode()).hexdigest()
+        plain = sorted((dotted(place), value) for place, value in leaves(self._given) if place not in self.hidden)
+        return hashlib.sha256(self._secrets.mask_credentials(to_sorted_json(plain).decode()).encode()).hexdigest()
 
     def mask(self, text: str) -> str:
         return self._short.mask(self._secrets.mask(text))
@@ -78,9 +79,9 @@ class Config:
         named = [(place, value) for place, value in leaves(config) if is_credential(place)]
         for place, value in [*named, *_marked(self._schema, config, ())]:
             if value is not None and not isinstance(value, bool):
-                self._hidden.add(place)
+                self.hidden.add(place)
                 text = to_text(value)
-                is_long = len(text) >= SECRET_LENGTH and not text.replace(".", "").isdigit()
+                is_long = len(text) >= LONG and not text.replace(".", "").isdigit()
                 (self._secrets if is_long else self._short).add(f"config.{dotted(place)}", text)
         for place, value in leaves(config):
             self._secrets.add_password_of(f"config.{dotted(place)}", to_text(value))

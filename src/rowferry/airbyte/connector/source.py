@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter, deque
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from rowferry.core.values import from_json, to_json
 from rowferry.http.oauth2 import Vault
 from rowferry.job.inputs import ConnectorPlan
 from rowferry.job.job import Job
+from rowferry.template.place import dotted
 
 SHOWN_CHARACTERS = 2000
 KEPT_LINES = 200
@@ -80,10 +81,12 @@ class _Call:
 
 
 class ConnectorSource:
-    def __init__(self, job: Job, plan: ConnectorPlan, vault: Vault, check: Callable[[str, bool], None]) -> None:
+    def __init__(self, job: Job, vault: Vault, check: Callable[[str, bool], None]) -> None:
         """`check` hears of each stream, and whether it is incremental, before anything is read."""
+        plan = job.streams[0].leaf.connector
+        assert plan is not None
         self._job, self._plan, self._check = job, plan, check
-        self._config = Config(plan.config, job.secrets, vault, job.name)
+        self._config = Config(plan.config, job.secrets, vault, job.memory_name)
         self._left_out: set[str] = set()
         self._failures: list[str] = []
         """Why those streams are left out, while the others are read again."""
@@ -98,6 +101,13 @@ class ConnectorSource:
             if isinstance(error, ReadError) or partition.highest is not None:
                 raise ReadError(self._config.mask(" Then ".join([*self._failures, str(error)]))) from None
             raise JobError(self._config.mask(f"{self._job.name}: {error}")) from None
+
+    async def secret_places(self) -> set[str]:
+        with suppress(ReadError):  # reading will say what is wrong
+            answer = await self._call("spec").answer()
+            if answer and answer.spec:
+                self._config.learn(answer.spec.schema)
+        return {dotted(("input", "airbyte", "config", *place)) for place in self._config.hidden}
 
     async def _pages(self, partition: Partition) -> AsyncGenerator[Page, None]:
         actions = ["spec", "discover"] if self._config.needs_spec else ["discover"]
@@ -114,15 +124,11 @@ class ConnectorSource:
         assert isinstance(answer, Message)
         streams = self._choose(answer.catalog.streams if answer.catalog else [])
         first = self._stored(partition.state)
-        if first.states and first.config not in ("", self._config.digest()) and not self._failures:
-            why = "The connector's config has changed, and this run goes on from the state of the old one."
-            yield Page(rows=[], message=f"{why} If it now selects other data, read all of that with --again.")
-        progress = self._stored(partition.highest)
-        if progress.config != self._config.digest():
-            if progress.config:
-                yield Page(rows=[], message="The connector's config has changed, so this run reads from its start.")
+        progress = self._stored(partition.state if partition.highest is None else partition.highest)
+        if partition.highest is not None and progress.config not in ("", self._config.digest()):
+            yield Page(rows=[], message="The connector's config has changed, so this run reads from its start.")
             progress = self._stored(partition.state)
-            progress.config = self._config.digest()
+        progress.config = self._config.digest()
         for name, (described, _) in streams.items():
             self._admit(name, described, progress)
             yield Page(rows=[], stream=name)
@@ -191,7 +197,7 @@ class ConnectorSource:
         if name in progress.incremental and not incremental:
             raise JobError(
                 f"the stream '{name}' was read incrementally, and would now be read whole. "
-                "Use `rowferry state --reset` to start it afresh."
+                "Use `run --reread` to start it afresh."
             )
         self._check(name, incremental)
         if incremental:

@@ -1,31 +1,29 @@
 """A job's input as an Airbyte source connector. Each stream is a run of its own, in a folder that is thrown away."""
 
 import copy
-import re
 import tempfile
 from contextlib import ExitStack
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from rowferry.airbyte.serving.messages import NO_STATE, Emitter, Reading, seed
+from rowferry.airbyte.serving.messages import NO_STATE, Emitter, StreamEmitter, seed
 from rowferry.core.errors import Halt, JobError, RowferryError, nearest
 from rowferry.core.protocols import Stop
 from rowferry.core.rows import Block
 from rowferry.core.secrets import Secrets
 from rowferry.core.values import Record, from_json_lines
 from rowferry.job.document import Document
-from rowferry.job.inputs import DEFAULT_STREAM, leaves
+from rowferry.job.inputs import DEFAULT_STREAM, env_names_in
 from rowferry.job.job import Job
-from rowferry.run import begin
 from rowferry.run.options import Options
+from rowferry.run.start import start
 from rowferry.run.summary import trouble_of
-from rowferry.state.home import Home
+from rowferry.state.home import FolderHome
 from rowferry.template.environment import Environment
+from rowferry.template.expression import Expression
 
 _DRAFT = "http://json-schema.org/draft-07/schema#"
-_ENV_NAME = re.compile(r"""(?<![\w./-])env(?:\.(\w+)|\[\s*['"](\w+)['"]\s*\])(\s*\|\s*d(?:efault)?\b)?""")
-_COLUMN = re.compile(r"\s*row((?:\.\w+)+)\s*")
 _TYPES = {str: "string", bool: "boolean", int: "integer", dict: "object", list: "array", type(None): "null"}
 
 
@@ -40,6 +38,12 @@ def _schema(rows: list[Record]) -> dict[str, Any]:
         found = {"number" if kind == "integer" else kind for kind in found} - {"null"}
         properties[name] = {"type": ["null", *sorted(found or {"string"})]}
     return {"$schema": _DRAFT, "type": "object", "additionalProperties": True, "properties": properties}
+
+
+def _field_of(expression: Expression | None) -> list[str]:
+    """Empty unless it is a field of the row as it stands."""
+    path = expression and expression.only_path
+    return list(path[1:]) if path and path[0] == "row" else []
 
 
 class _Sample:
@@ -64,11 +68,8 @@ class Connector:
         self._names = list(source.streams or [DEFAULT_STREAM])
 
     def spec(self) -> dict[str, Any]:
-        """It is asked for before any value is known, so the job is not compiled but searched for `env` names."""
-        needed: dict[str, bool] = {}
-        for _, text in leaves(self._document.data):
-            for dotted, quoted, default in _ENV_NAME.findall(text) if isinstance(text, str) else ():
-                needed[dotted or quoted] = needed.get(dotted or quoted, False) or not default
+        """It is asked for before any value is known, so the job cannot be compiled."""
+        needed = env_names_in(self._document.data)
         env = Environment(self._path.parent, Secrets())
         schema = {
             "$schema": _DRAFT,
@@ -114,29 +115,30 @@ class Connector:
         options = Options(stop=stop, loader=sample, on_message=self._emit.log)
         options.on_progress = lambda _: stop.force() if self._stop.requested else None
         with tempfile.TemporaryDirectory(prefix="rowferry-") as scratch:
-            summary = await begin.start(job, options, Home(Path(scratch)))
+            options.home = FolderHome(Path(scratch))
+            summary = await start(job, options)
         if not (sample.rows or summary.ok):
             raise Halt(trouble_of(summary))
         stream: dict[str, Any] = {"name": plan.name, "supported_sync_modes": ["full_refresh"]}
         stream["json_schema"] = _schema(sample.rows)
-        if key := _COLUMN.fullmatch(plan.leaf.spec.key or ""):
-            stream["source_defined_primary_key"] = [key[1].split(".")[1:]]
-        if incremental := plan.leaf.spec.incremental:
+        if key := _field_of(plan.leaf.key_expression):
+            stream["source_defined_primary_key"] = [key]
+        if plan.leaf.spec.incremental:
             stream |= {"supported_sync_modes": ["full_refresh", "incremental"], "source_defined_cursor": True}
-            if cursor := _COLUMN.fullmatch(incremental.cursor or ""):
-                stream["default_cursor_field"] = cursor[1].split(".")[1:]
+            if cursor := _field_of(plan.leaf.cursor_expression):
+                stream["default_cursor_field"] = cursor
         return stream
 
     async def _read(self, job: Job, state: Any) -> None:
         with tempfile.TemporaryDirectory(prefix="rowferry-") as scratch, ExitStack() as closing:
-            home = Home(Path(scratch))
+            home = FolderHome(Path(scratch))
             state = seed(job, home, state) if job.streams[0].cursor.incremental else NO_STATE
-            reading = Reading(job, self._emit, state, closing)
+            reading = StreamEmitter(job, self._emit, state, closing)
             stop = Stop()  # of its own, as a halt is this stream's alone
-            options = Options(stop=stop, loader=reading, on_message=self._emit.log, on_start=reading.open)
+            options = Options(stop=stop, loader=reading, on_message=self._emit.log, on_start=reading.open, home=home)
             options.on_progress = lambda _: stop.force() if self._stop.requested else reading.look()
             try:
-                summary = await begin.start(job, options, home)
+                summary = await start(job, options)
                 reading.end(summary)
             finally:
                 reading.checkpoint()

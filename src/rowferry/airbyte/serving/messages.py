@@ -12,14 +12,14 @@ from rowferry.core.cursor import Position, rank
 from rowferry.core.errors import JobError, ReadError
 from rowferry.core.rows import Block
 from rowferry.core.values import from_json, to_json
-from rowferry.job.fingerprint import hosts_fingerprint
 from rowferry.job.job import Job
+from rowferry.run.memories import slot_of
 from rowferry.run.remembered import shown_position
+from rowferry.run.session import Session
 from rowferry.run.summary import Summary
-from rowferry.state.directory import RunDirectory
-from rowferry.state.home import Home
-from rowferry.state.memory import Memory
-from rowferry.state.run_store import RunStore, read_positions
+from rowferry.state import reading
+from rowferry.state.home import Home, Memory, new_store
+from rowferry.state.store import Store
 
 STATE_SECONDS = 1.0
 NO_STATE = {"__ab_no_cursor_state_message": True}
@@ -64,20 +64,21 @@ class Emitter:
         self.message("TRACE", trace={"type": kind, "emitted_at": _now(), **body})
 
 
-class Reading:
+class StreamEmitter:
     """One stream's records and states. A position is stored with its rows, so it waits until they are written."""
 
     def __init__(self, job: Job, emit: Emitter, state: Any, closing: ExitStack) -> None:
         self._job, self._emit, self._state, self._closing = job, emit, state, closing
         self._name = job.streams[0].name
-        self._store: RunStore | None = None
+        self._store: Store | None = None
         self._waiting: tuple[int, Any] | None = None
         self._written, self._has_gap, self._is_writing = 0, False, False
         self._running, self._count, self._look_at = False, 0, 0.0
 
-    def open(self, directory: RunDirectory) -> None:
-        self._store = directory.open_store()
-        self._closing.callback(self._store.db.close)
+    def open(self, session: Session) -> None:
+        """With a connection of its own, as the last state is given after the run has closed."""
+        self._store, self._run = Store(session.space.home.open(session.space.memory)), session.run
+        self._closing.callback(self._store.close)
 
     async def load(self, blocks: list[Block]) -> None:
         if blocks and not self._running:
@@ -115,15 +116,12 @@ class Reading:
         if not self._job.streams[0].cursor.incremental:
             return 0, NO_STATE
         shown = {}
-        for scope, text in read_positions(self._store.db).items():
-            try:
-                stored = from_json(text)
-            except msgspec.DecodeError:  # a number that equals a value from env, and was concealed
-                stored = from_json(self._job.secrets.reveal(text))
+        for scope, text in reading.read_positions(self._store.db).items():
+            stored = from_json(text)
             if (position := shown_position(stored)) is not None:
                 shown[scope] = position
-        records, left_out = self._store.totals()
-        return records - left_out, {"positions": shown}
+        totals = reading.Reading(self._store.db, self._run).totals()
+        return totals.records - totals.filtered, {"positions": shown}
 
 
 def seed(job: Job, home: Home, state: Any) -> Any:
@@ -138,9 +136,8 @@ def seed(job: Job, home: Home, state: Any) -> Any:
         }
     except (msgspec.ValidationError, ReadError, LookupError, TypeError, AttributeError):
         raise JobError(f"The state is not one that {job.name} gives. Clear the stream's state.") from None
-    memory = Memory(home.memory_of(job.name, hosts_fingerprint(job)))
-    memory.add_positions({scope: to_json(position).decode() for scope, position in positions.items()})
-    memory.db.close()
+    stored = [(scope, to_json(position).decode()) for scope, position in positions.items()]
+    home.create(Memory(job.memory_name, slot_of(job)), [*new_store(), ("INSERT INTO positions VALUES (?, ?)", stored)])
     return {"positions": shown}
 
 
