@@ -104,7 +104,7 @@ def draw(random: Random) -> Scenario:
             broken_part=pick([None, None, *PARTS]),
         )
 
-    # A table with no key that is loaded whole a second time is a question, which is for the life test to answer.
+    # To load a table with no key a second time is a question, which the life test answers.
     round_count = 1 if source == "file" or loads_only_once(shape) else 2
     return Scenario(
         shape,

@@ -50,13 +50,14 @@ def empty(folder: Path) -> None:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def output_rows(folder: Path) -> list[dict]:
+def output_rows(folder: Path, kind: str) -> list[dict]:
     """Of out.jsonl, or of the table `items` in out.db."""
-    if (folder / "out.jsonl").exists():
-        return [json.loads(line) for line in (folder / "out.jsonl").read_bytes().splitlines()]
-    if not (folder / "out.db").exists():
+    path = folder / ("out.jsonl" if kind == "file" else "out.db")
+    if not path.exists():
         return []
-    with closing(sqlite3.connect(folder / "out.db")) as db:
+    if kind == "file":
+        return [json.loads(line) for line in path.read_bytes().splitlines()]
+    with closing(sqlite3.connect(path)) as db:
         db.row_factory = sqlite3.Row
         has_table = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'items'").fetchone()
         return [dict(row) for row in db.execute("SELECT * FROM items")] if has_table else []
@@ -287,7 +288,7 @@ class Trial:
             require(self._is_applied(row["id"]) or is_reported or is_superseded, f"lost: row {row['id']}")
 
     def _landed(self) -> list[int]:
-        return [row["id"] for row in output_rows(self._folder)]
+        return [row["id"] for row in output_rows(self._folder, self._shape.output)]
 
     def _check_output_is_whole(self) -> None:
         if self._shape.output == "none":

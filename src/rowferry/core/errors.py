@@ -44,11 +44,23 @@ def missing_extra(feature: str, extra: str) -> JobError:
     return JobError(f"{feature} needs the '{extra}' extra. Install it with: pip install 'rowferry[{extra}]'")
 
 
-def asking(seen: str, answers: dict[str, str]) -> JobError:
-    """A doubt that only the user can decide: what was seen, and for each reading of it the way to go on."""
+class Question(JobError):
+    """A doubt that only the user can decide."""
+
+
+def asking(seen: str, answers: dict[str, str]) -> Question:
+    """What was seen, and for each reading of it the way to go on."""
     width = max(map(len, answers))
     lines = [f"  {answer:{width}}  {reading}" for answer, reading in answers.items()]
-    return JobError("\n".join([seen, "Nothing was sent or written. To go on:", *lines]))
+    return Question("\n".join([seen, "Nothing was sent or written. To go on:", *lines]))
+
+
+def together(questions: list[Question]) -> Question:
+    """An option answers every question that offers it, so none may be hidden behind another."""
+    texts = list(dict.fromkeys(map(str, questions)))
+    if len(texts) > 1:
+        texts.append("An option answers every question that offers it. --keep-state and --reread go together.")
+    return Question("\n\n".join(texts))
 
 
 def damaged(path: object, why: object) -> JobError:

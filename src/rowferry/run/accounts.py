@@ -2,7 +2,7 @@
 
 import hashlib
 
-from rowferry.core.errors import JobError, asking
+from rowferry.core.errors import Question, asking
 from rowferry.core.retry import CREDENTIALS_REFUSED
 from rowferry.core.values import to_json
 from rowferry.job.job import Job
@@ -46,7 +46,8 @@ class Account:
         return run is not None and CREDENTIALS_REFUSED in (run.halt_reason or "")
 
 
-def other_account(command: str, harm: str) -> JobError:
+def other_account(command: str, sends: bool) -> Question:
+    harm = "it would not get the rows that were sent" if sends else "its older rows would not be read"
     return asking(
         f"The credentials are not those of the last run. If they are another account's, {harm}.",
         {

@@ -1,6 +1,6 @@
 """Which job an output belongs to. Two jobs that wrote to one would replace or lose each other's rows."""
 
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 
 import msgspec
@@ -10,7 +10,7 @@ from rowferry.job.document import Document
 from rowferry.job.job import Job
 from rowferry.job.outline import digest
 from rowferry.run import targets
-from rowferry.run.workspace import Workspace
+from rowferry.run.workspace import Workspace, open_here
 from rowferry.state.database import Statement
 from rowferry.state.facets import Claim, Written
 from rowferry.state.runs import Answers
@@ -71,7 +71,14 @@ class Claims:
 
     def _is_anothers(self, claim: Claim) -> bool:
         """A memory that has been moved to this job brings its claims along."""
-        return claim.job != self._name and claim.store_id != self._space.store.id
+        if claim.job == self._name or claim.store_id == self._space.store.id:
+            return False
+        for memory in self._home.memories():  # those for its other hosts and accounts
+            if memory.name == self._name and memory != self._space.memory:
+                with closing(open_here(self._home, memory, has_lock=True)) as store:
+                    if store.id == claim.store_id:
+                        return False
+        return True
 
     def _must_move_aside(self, claim: Claim) -> bool:
         if self._appends or not targets.is_file(self._job) or claim.store_id == self._space.store.id:

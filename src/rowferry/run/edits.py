@@ -7,7 +7,7 @@ the job as it is. A facet that the store lacks is taken on with no question.
 
 from collections.abc import Collection, Iterator
 
-from rowferry.core.errors import JobError, asking
+from rowferry.core.errors import Question, asking, together
 from rowferry.core.known import KEYLESS
 from rowferry.job.inputs import StreamPlan
 from rowferry.job.outline import Value, digest
@@ -19,7 +19,7 @@ from rowferry.run.keys import Keys
 from rowferry.run.output_state import OutputState
 from rowferry.run.workspace import Workspace
 from rowferry.state.database import Statement
-from rowferry.state.facets import Restart, Source
+from rowferry.state.facets import Deferred, Restart, Source
 from rowferry.state.reading import forgetting_positions, has_moved, has_positions
 from rowferry.state.rows import Rows
 from rowferry.state.runs import Answers
@@ -43,6 +43,7 @@ class Edits:
         self._moved = [name for name in inputs.positioned if has_moved(self._store.db, name)]
         self._doubted: set[str] = set()
         """The streams that a question was about."""
+        self._open: list[Question] = []
 
     # Questions
 
@@ -50,38 +51,67 @@ class Edits:
         """For a new run."""
         if self._answers.again:
             return
-        self.check_account(self._would_skip_rows())
-        self.keys.check(self._command)
+        would_skip_rows = self._would_skip_rows()
+        self._check_account(would_skip_rows)
+        self._note(self.keys.question(self._command))
         self._check_stream_names()
         self._check_spool()
         for plan in self._job.streams:
             self._check_source(plan)
             self._check_target(plan)
-        self._check_request_for_positions()
+        # The rows behind a position are not read, so they would be skipped without being counted.
+        skips_unread = self._moved and not self._answers.reread
+        if self._job.steps and skips_unread:
+            self._note(self._request_question())
+        if self._job.steps and self._open and would_skip_rows:
+            self._note(self.question_for_skipping(sent_in_run=0))
+        self._raise_open()
 
     def check_going_on(self, is_resume: bool) -> None:
         """For an unfinished run of the same job. To type `resume` is to say that the account is the same."""
         if not is_resume:
-            self.check_account(would_skip_rows=True)
+            self._check_account(would_skip_rows=True)
         for plan in self._job.streams:
             self._check_source(plan, is_resume)
             self._check_target(plan)
+        self._raise_open()
 
-    def check_account(self, would_skip_rows: bool) -> None:
+    def _note(self, question: Question | None) -> None:
+        if question:
+            self._open.append(question)
+
+    def _raise_open(self) -> None:
+        if self._open:
+            raise together(self._open)
+
+    def _check_account(self, would_skip_rows: bool) -> None:
         if self.account.is_in_doubt and (would_skip_rows or self._moved) and not self._answers.keep_state:
-            harm = "it would not get the rows that were sent" if self._job.steps else "its older rows would not be read"
-            raise other_account(self._command, harm)
+            self._note(other_account(self._command, bool(self._job.steps)))
 
-    def request_question(self) -> JobError | None:
-        """To be raised if rows turn out to be skipped as applied: the request may now be for another recipient."""
+    def question_for_skipping(self, sent_in_run: int) -> Question | None:
+        """To be raised if a row of that run turns out to be skipped as applied: the recipient may be another now."""
+        if self._answers.keep_state or self._answers.again:
+            return None
+        deferred = self._store.facet("deferred", Deferred)
+        if deferred and sent_in_run < deferred.before_run:
+            return self._request_question() or Question(deferred.question)
+        return self._request_question()
+
+    def may_have_new_recipient(self) -> bool:
+        return self._request_question() is not None
+
+    def _request_question(self) -> Question | None:
         old, new = self._store.facet("request", Values), self._request_values()
-        if old is None or self._answers.keep_state or self._answers.again:
+        if old is None or self._answers.keep_state:
             return None
         names = changes.changed_env(old, new)
+        # A step that is added or removed brings or takes its headers, and changes no other step's recipient.
+        kept_steps = {_step_of(place) for place in old} & {_step_of(place) for place in new}
         places = [
             place
             for place in changes.changed_places(old, new)
-            if ".headers." in f".{place}" or any(name in names for name in new.get(place, _NO_VALUE).env)
+            if _step_of(place) in kept_steps
+            and (".headers." in f".{place}" or any(name in names for name in new.get(place, _NO_VALUE).env))
         ]
         if not places:
             return None
@@ -108,7 +138,7 @@ class Edits:
         new = [name for name in names if name not in earlier]
         for gone in (name for name in earlier if new and name not in names):
             if self._would_repeat(gone, new):
-                raise asking(
+                question = asking(
                     f"Earlier runs remembered their rows under the stream '{gone}'. If '{new[0]}' is its new name, "
                     "they would all be delivered again.",
                     {
@@ -116,6 +146,7 @@ class Edits:
                         f"{self._command} --again": "deliver them all once more",
                     },
                 )
+                self._note(question)
 
     def _would_repeat(self, gone: str, new: list[str]) -> bool:
         had_positions = has_moved(self._store.db, gone)
@@ -146,7 +177,8 @@ class Edits:
                 answers = {"rowferry resume": "with the job as it was, to deliver them first"}
                 if not self._inputs.replaced:
                     answers[f"{self._command} --reread"] = "drop them, and read the stream from its start"
-                raise asking(f"The run {previous.id} has pulled rows that it has not delivered, and {why}.", answers)
+                seen = f"The run {previous.id} has pulled rows that it has not delivered, and {why}."
+                self._note(asking(seen, answers))
 
     def _why_stranded(self, stream: str, was_sending: bool) -> str | None:
         job, source = self._job, self._sources.get(stream)
@@ -173,7 +205,7 @@ class Edits:
         places = [place for place in changed if below + place not in self.secret_places]
         is_same_account = is_resume or self._answers.keep_state or self._job.state.account
         if len(places) < len(changed) and not is_same_account:
-            raise other_account(self._command, "its older rows would not be read")
+            self._note(other_account(self._command, bool(self._job.steps)))
         if old.parents != new.parents:
             seen = f"{self._name(plan)} now tells its parents apart in another way, so it cannot find their positions."
             self._ask(plan, seen, keeping=None)
@@ -213,11 +245,6 @@ class Edits:
             seen = f"{self._name(plan)} is now incremental from a `start`, and {target} holds its last whole read."
             self._ask(plan, seen, "add to the file; any rows in it from `start` on will be there twice")
 
-    def _check_request_for_positions(self) -> None:
-        """The rows behind a position are not read, so they would be skipped without being counted."""
-        if self._moved and self._job.steps and not self._answers.reread and (question := self.request_question()):
-            raise question
-
     def _ask(self, plan: StreamPlan, seen: str, keeping: str | None, more: dict[str, str] | None = None) -> None:
         self._doubted.add(plan.name)
         if (self._answers.reread and not self._inputs.replaced) or (keeping and self._answers.keep_state):
@@ -225,7 +252,7 @@ class Edits:
         answers = {f"{self._command} --reread": "read it from its start; nothing that was delivered is doubled"}
         if keeping:
             answers[f"{self._command} --keep-state"] = keeping
-        raise asking(seen, answers | (more or {}))
+        self._note(asking(seen, answers | (more or {})))
 
     # What follows
 
@@ -253,6 +280,8 @@ class Edits:
     def accepting(self, run: int) -> Iterator[Statement]:
         """For a new run. The request is accepted later, when its rows have been read."""
         job, inputs, restarted = self._job, self._inputs, self.restarted()
+        if self.account.is_in_doubt and not self._answers.keep_state:
+            yield from self._deferring(other_account(self._command, sends=True), run)
         is_unbound = self._answers.again or not (self._moved or self._would_skip_rows())
         yield from self.account.accepting(self._answers.keep_state, alone=is_unbound)
         yield from self.keys.accepting(self._answers.again, rereads=not inputs.replaced and not self._moved)
@@ -276,8 +305,16 @@ class Edits:
             if plan.name in self._doubted:
                 yield from self.outputs.accepting_loss(plan)
 
-    def accepting_request(self) -> Statement:
-        return setting("request", self._request_values())
+    def accepting_request(self, run: int) -> Iterator[Statement]:
+        if self._answers.keep_state:
+            yield setting("deferred", None)
+        elif question := self._request_question():
+            yield from self._deferring(question, run)
+        yield setting("request", self._request_values())
+
+    def _deferring(self, question: Question, run: int) -> list[Statement]:
+        """This run skips no row that the former recipient had, but a later one may."""
+        return [setting("deferred", Deferred(run, str(question)))] if self._rows.has_applied() else []
 
     def _request_values(self) -> Values:
         values = changes.for_storing(self._job.identity.request_values, self._job, self._store.id)
@@ -298,6 +335,10 @@ class Edits:
 
 
 _NO_VALUE = Value("", "", {}, "")
+
+
+def _step_of(place: str) -> str:
+    return place.partition(".")[0]
 
 
 def _parents_of(plan: StreamPlan) -> str:

@@ -90,9 +90,10 @@ class KeyedScreen(SendScreen):
         by_identity = recall.rows.find(list(former.values()))
         known = {index: by_identity[identity] for index, identity in former.items() if identity in by_identity} | known
         if recall.has_keyless and not rows.earlier:
-            known |= self._pair_with_keyless(
-                rows, [index for index in identities if index not in known], recall.run.number
-            )
+            unapplied = [index for index in identities if not (index in known and known[index].may_be_applied)]
+            for index, twin in self._pair_with_keyless(rows, unapplied, recall.run.number).items():
+                if index not in known or twin.may_be_applied:
+                    known[index] = twin
         return known
 
     def _former_identities(self, rows: Candidates, identities: dict[int, str]) -> dict[int, str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rowferry.core.errors import asking
+from rowferry.core.errors import Question, asking
 from rowferry.job.job import Job
 from rowferry.state.database import Statement
 from rowferry.state.facets import Keying
@@ -28,17 +28,18 @@ class Keys:
             self._rows.has_applied(prefix) for prefix, keying in self.by_prefix().items() if keying.stream == stream
         )
 
-    def check(self, command: str) -> None:
+    def question(self, command: str) -> Question | None:
         """Rows that were applied under another key could not be recognised."""
         if self._job.idempotent:
-            return
+            return None
         for prefix, keying in self._former().items():
             if self._rows.has_applied(prefix):
-                raise asking(
+                return asking(
                     f"Earlier runs remembered their rows by input.key `{keying.shown}`, "
                     "so they would all be sent again.",
                     {f"key: {keying.shown}": "put that key back", f"{command} --again": "send them all once more"},
                 )
+        return None
 
     def accepting(self, again: bool, rereads: bool) -> Iterator[Statement]:
         yield setting("keys", self._all)

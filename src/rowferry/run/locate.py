@@ -137,7 +137,7 @@ def _of_job(named: Path | Job, env: Mapping[str, str] | None, services: Services
             job = Job.load(named, env)
     if job:
         home = stack.enter_context(closing(open_home(job.state, job.folder, services)))
-        memory, _ = Finder(job, home, Options(services=services), has_lock=False).own()
+        memory = Finder(job, home, Options(services=services), has_lock=False).own()
         if memory in home.memories():
             return _workspace(home, memory, job.folder, job.path, stack)
         raise JobError(f"{job.name} has had no run with these hosts. Start one with `{run_command(job.path)}`.")

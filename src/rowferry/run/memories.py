@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from rowferry.core.errors import JobError, RowferryError, asking, damaged
 from rowferry.core.retry import IDEMPOTENT
 from rowferry.core.values import to_json
@@ -16,7 +18,16 @@ from rowferry.run import targets
 from rowferry.run.accounts import Account
 from rowferry.run.options import Options
 from rowferry.run.wording import run_command
-from rowferry.run.workspace import Workspace, hold_lock, last_reported, move_memory, open_here, open_home, open_store
+from rowferry.run.workspace import (
+    Workspace,
+    forget_last_reported,
+    hold_lock,
+    last_reported,
+    move_memory,
+    open_here,
+    open_home,
+    open_store,
+)
 from rowferry.state.facets import Owner
 from rowferry.state.home import HOME, Home, Memory, new_store
 from rowferry.state.report import relative_to, resolved
@@ -33,6 +44,7 @@ class Relative(NamedTuple):
     home: Home
     memory: Memory
     why: str
+    used_at: float
 
 
 def open_workspace(job: Job, options: Options, stack: ExitStack, creates: bool = True) -> Workspace:
@@ -42,14 +54,18 @@ def open_workspace(job: Job, options: Options, stack: ExitStack, creates: bool =
         raise _no_run(job)
     hold_lock(home, job.memory_name, stack)
     finder = Finder(job, home, options, has_lock=True)
-    memory, is_new = finder.own()
-    relative = finder.relative() if is_new else None
+    memory, relative = finder.own(), finder.relative()
     if relative and finder.adopts(relative):
         if (relative.home.label, relative.memory.name) != (home.label, memory.name):
             hold_lock(relative.home, relative.memory.name, stack)
+        for unused in _copies(home, memory):
+            forget_last_reported(home, unused)
+            home.remove(unused)
         for each in _copies(relative.home, relative.memory):
             move_memory(relative.home, each, home, memory._replace(copy=each.copy))
-        memory, _ = finder.own()
+        memory = finder.own()
+        # The answer is used up: the memory may raise other questions, which the user has not seen.
+        options.answers = replace(options.answers, keep_state=False)
     elif relative:
         raise finder.question(relative)
     elif memory not in home.memories():
@@ -87,7 +103,8 @@ def owner_now(job: Job, space: Workspace, now: float) -> Owner:
     job_file = None
     if job.path:
         job_file = relative_to(job.path, space.home.folder) if space.home.folder else str(job.path)
-    return Owner(job_file, now, _merged(earlier.targets or [], _targets(job)), _merged(earlier.routes, _routes(job)))
+    targets = _merged(earlier.targets or [], _targets(job))
+    return Owner(job_file, now, targets, _merged(earlier.routes, _routes(job)), _servers(job))
 
 
 class Finder:
@@ -97,36 +114,48 @@ class Finder:
         self._default_home = None if options.home else options.services.folder_home(job.folder / HOME)
         self._first = Memory(job.memory_name, slot_of(job))
 
-    def own(self) -> tuple[Memory, bool]:
-        """Its memory, and whether the job is new to this home."""
+    def own(self) -> Memory:
+        """Of its memories, one for each account, that of the account whose credentials it has now."""
         copies = _copies(self._home, self._first)
+        if len(copies) == 1 and not self._answers.again:
+            return copies[0]
         used: dict[Memory, tuple[bool, float, bool]] = {}
         for memory in copies:
             with closing(open_store(self._home, memory, self._has_lock)) as store:
                 if owner := store.facet("owner", Owner):
-                    if len(copies) == 1 and not self._answers.again:
-                        return memory, False
                     account = Account(self._job, store)
                     used[memory] = account.is_accepted, owner.used_at, account.is_in_doubt
         if not used:
-            return self._first, True
+            return self._first
         best = max(used, key=used.__getitem__)
         is_other_account = used[best][2]
         if is_other_account and self._answers.again:
-            return self._first._replace(copy=max(memory.copy for memory in used) + 1), False
-        return best, False
+            return self._first._replace(copy=max(memory.copy for memory in used) + 1)
+        return best
 
     def relative(self) -> Relative | None:
-        return None if self._answers.again else next(self._relatives(), None)
+        """Only for a job whose own memory holds nothing, and is not the later one."""
+        if self._answers.again:
+            return None
+        own_used_at = -1.0
+        for memory in _copies(self._home, self._first):
+            with closing(open_here(self._home, memory, self._has_lock)) as store:
+                if _has_done_anything(store):
+                    return None
+                if owner := store.facet("owner", Owner):
+                    own_used_at = max(own_used_at, owner.used_at)
+        return next((each for each in self._relatives() if each.used_at > own_used_at), None)
 
     def adopts(self, relative: Relative) -> bool:
-        # Where only the hosts differ, to skip what was sent is to keep the memory.
-        return self._answers.keep_state or (self._answers.skip_sent and relative.why == _OTHER_HOSTS)
+        if relative.why != _OTHER_HOSTS:
+            return self._answers.keep_state
+        # To skip what was sent is to keep the memory. An idempotent job can only gain by keeping it.
+        return self._answers.keep_state or self._answers.skip_sent or self._job.idempotent
 
     def question(self, relative: Relative) -> JobError:
         command = run_command(self._job.path)
         keeping = "it is the same job: go on from that memory"
-        if relative.why == _OTHER_HOSTS and not self._job.keyed:
+        if relative.why == _OTHER_HOSTS:
             keeping += "; --skip-sent does that and skips its rows"
         return asking(
             relative.why.format(name=relative.memory.name, home=relative.home.label),
@@ -142,31 +171,28 @@ class Finder:
             for place in (default, home):
                 is_itself = (place.label, memory) == (home.label, self._first)
                 is_default = place is default or memory.name == self._first.name
-                if is_default and not is_itself and memory in place.memories() and self._owner_of(place, memory):
-                    yield Relative(place, memory, _OTHER_PLACE)
+                for copy in _copies(place, memory) if is_default and not is_itself else ():
+                    if owner := self._owner_of(place, copy):
+                        yield Relative(place, copy, _OTHER_PLACE, owner.used_at)
         for place in (home, default) if home.label != default.label else (home,):
             owners = {memory: self._owner_of(place, memory) for memory in self._candidates(place)}
             found = {memory: owner for memory, owner in owners.items() if owner}
             for memory in sorted(found, key=lambda memory: -found[memory].used_at):
                 if why := self._kinship(place, memory, found[memory]):
-                    yield Relative(place, memory, why)
+                    yield Relative(place, memory, why, found[memory].used_at)
 
     def _candidates(self, home: Home) -> list[Memory]:
         """A memory that is named after a job file which is still there is that job's."""
-        own_names = (self._first.name, self._job.name)
-        return [
-            memory
-            for memory in home.memories()
-            if memory.copy == 1 and (memory.name in own_names or not (self._job.folder / memory.name).is_file())
-        ]
+        own_names, folder = (self._first.name, self._job.name), self._job.folder
+        return [each for each in home.memories() if each.name in own_names or not (folder / each.name).is_file()]
 
     def _kinship(self, home: Home, memory: Memory, owner: Owner) -> str | None:
         job, name = self._job, self._first.name
         are_unnamed = UNNAMED.fullmatch(name) and UNNAMED.fullmatch(memory.name)
         if memory.name == name or are_unnamed:
-            if job.state.account or not set(_routes(job)).intersection(owner.routes):
-                return None
-            return _OTHER_HOSTS
+            has_other_output = memory.name == name and job.steps and owner.servers == _servers(job)
+            shares_route = not job.state.account and set(_routes(job)).intersection(owner.routes)
+            return _OTHER_HOSTS if has_other_output or shares_route else None
         if owner.job_file is None:
             return None
         file = resolved(owner.job_file, home.folder or job.folder)
@@ -215,6 +241,12 @@ def _targets(job: Job) -> list[str]:
     if targets.is_stored(job):
         addresses += [job.target_of(plan.name) for plan in job.streams]
     return [digest(job.secrets.mask_credentials(address)) for address in addresses]
+
+
+def _servers(job: Job) -> str:
+    if not job.steps:
+        return ""
+    return digest([job.identity.hosts_read, sorted(set(map(host_of, job.steps))), job.state.account])
 
 
 def _routes(job: Job) -> list[str]:

@@ -14,7 +14,7 @@ from rowferry.state.disk import tail_of
 from rowferry.state.facets import Restart, Written
 from rowferry.state.loaded import Loaded, forgetting_loaded
 from rowferry.state.reading import has_positions
-from rowferry.state.runs import Answers
+from rowferry.state.runs import Answers, Run
 from rowferry.state.store import Store, setting
 
 
@@ -59,6 +59,13 @@ class OutputState:
             return False
         is_filled = self._store.facet(f"filled {self._job.target_of(stream)}", bool)
         return bool(is_filled) and not targets.has_rows(self._job, stream)
+
+    def has_lost_rows_of(self, run: Run, stream: str) -> bool:
+        """Whether rows that the run has written, or has skipped as being there, may be gone."""
+        if self._job.output_database:
+            return self.is_emptied(stream)
+        written = self.written(stream)
+        return written is not None and written.run == run.number and self._loss(stream) is not None
 
     def has_plain_rows(self, plan: StreamPlan) -> bool:
         if not self._is_loaded or self._job.output_database or targets.mode_of(self._job) == "append":

@@ -21,7 +21,7 @@ from rowferry.run.inputs import Inputs
 from rowferry.run.loaders import StdoutLoader, TableLoader
 from rowferry.run.options import Options
 from rowferry.run.output_state import OutputState
-from rowferry.run.recall import Recall, Repeats
+from rowferry.run.recall import Recall, repeats_so_far
 from rowferry.run.screens import Screens
 from rowferry.run.services import make_caller
 from rowferry.run.streams import make_stream
@@ -54,7 +54,7 @@ class Pipeline:
         if self.job.steps or any(level.request for stream in self.job.streams for level in stream.levels):
             self.caller = make_caller(self.job, vault, self.meter, options.services, stack)
             self.caller.on_trouble = options.on_trouble
-        self.repeats = Repeats()
+        self.repeats = repeats_so_far(store, run)
         self.outputs: OutputState | None = None
         """None where the rows go to no file or table of the job's."""
         self._is_reading = False

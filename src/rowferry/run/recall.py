@@ -25,8 +25,11 @@ class Repeats(Struct):
     keyless: int = 0
     """Those for which only their content says so. The user must agree to that."""
     first_place: str = ""
-    applied: int = 0
-    """Those that are skipped, in whole or in part, only because the request must not go twice."""
+    applied_in: int | None = None
+    """Of the rows that are skipped only because a request must not go twice, the earliest run that sent one."""
+
+    def note_applied(self, run: int) -> None:
+        self.applied_in = run if self.applied_in is None else min(run, self.applied_in)
 
     def count_keyless(self, place: str) -> None:
         self.keyless += 1
@@ -35,13 +38,18 @@ class Repeats(Struct):
     def add(self, other: "Repeats") -> None:
         self.keyless += other.keyless
         self.first_place = self.first_place or other.first_place
-        self.applied += other.applied
+        if other.applied_in is not None:
+            self.note_applied(other.applied_in)
 
     def in_words(self) -> str:
         return (
             f"{self.keyless:,} of these rows were sent by an earlier run, or may have been "
             f"(the first: {self.first_place}), and the request is not idempotent."
         )
+
+
+def repeats_so_far(store: Store, run: Run) -> Repeats:
+    return (store.facet("repeats", dict[str, Repeats]) or {}).get(run.id) or Repeats()
 
 
 class Recall:
@@ -75,6 +83,16 @@ class Recall:
         if columns not in self.column_sets:
             self.column_sets = [*(self.store.facet("columns", list[Columns]) or []), columns]
             self._write(setting("columns", self.column_sets))
+
+    def noting_repeats(self) -> list[Statement]:
+        """A run that is killed while it reads must still ask when it has gone on to the end."""
+        if self.run.cleared or self.repeats == Repeats():
+            return []
+        return [setting("repeats", {self.run.id: self.repeats})]
+
+    def note_repeats(self) -> None:
+        for statement in self.noting_repeats():
+            self._write(statement)
 
     def guarded_before(self, rows: Candidates) -> int | None:
         """These rows may be those of runs before this one. None for rows past a position, which are new."""

@@ -169,6 +169,7 @@ class Reentry:
             columns = screen.columns(page) if isinstance(screen, KeylessScreen) else None
             yield carrying(self._run, stream, columns, page_digests(page, None, columns))
         blocks = screen.readmit(rows, keep_numbers)
+        yield from self._screens.recall.noting_repeats()
         counted_before = sum(row.history.previous is not None for row in rows)
         yield from self._appending(blocks, sum(block.size for block in blocks) - counted_before)
 

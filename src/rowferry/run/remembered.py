@@ -50,8 +50,7 @@ def current_store(job: Job, options: Options, stack: ExitStack) -> Workspace | N
     """The memory that `run` would use, with its tables up to date unless a run is going on. It creates none."""
     home = stack.enter_context(closing(open_home(job.state, job.folder, options.services)))
     finder = Finder(job, home, options, has_lock=False)
-    memory, is_new = finder.own()
-    relative = finder.relative() if is_new else None
+    memory, relative = finder.own(), finder.relative()
     if relative and finder.adopts(relative):
         home, memory = relative.home, relative.memory
     elif relative:
@@ -94,7 +93,7 @@ def reset(job: Job) -> None:
         hold_lock(home, job.memory_name, stack)
         memory, streams, live = Memory(job.memory_name, slot_of(job)), [plan.name for plan in job.streams], None
         with suppress(RowferryError, msgspec.DecodeError):  # a reset is also the way out of damage
-            memory, _ = Finder(job, home, options, has_lock=True).own()
+            memory = Finder(job, home, options, has_lock=True).own()
             if memory in home.memories():
                 with closing(open_store(home, memory, has_lock=True)) as store:
                     run = store.latest_run()

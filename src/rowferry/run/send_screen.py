@@ -42,6 +42,7 @@ class SendScreen(Screen):
         self._contents, self._requests = [], []
         self._unchanged, self._withheld = set(), set()
         self._recognise(rows)
+        self._recall.note_repeats()
 
     def _recognise(self, rows: Candidates) -> None:
         raise NotImplementedError
@@ -74,8 +75,9 @@ class SendScreen(Screen):
             known = recall.counting(known)
         history = decide(request, known, in_this_run, terms)
         is_skipped_as_applied = history.verdict.outcome != FAILED if history.verdict else bool(history.progress.applied)
-        if known and not terms.idempotent and is_skipped_as_applied and not earlier.retried:
-            recall.repeats.applied += known.is_keyless or not known.requests.endswith(request)
+        is_held_back = is_skipped_as_applied and not terms.idempotent and not earlier.retried
+        if known and is_held_back and (known.is_keyless or not known.requests.endswith(request)):
+            recall.repeats.note_applied(known.run)
         return history
 
     def _pack(self, rows: Candidates, whole: Block) -> list[Block]:

@@ -117,7 +117,7 @@ class Session(Pipeline):
         """Whether the rows that are still to be read could raise a question."""
         if self.run.cleared or self.job.idempotent:
             return False
-        return self.screens.recall.may_find_repeats() or self.edits.request_question() is not None
+        return self.screens.recall.may_find_repeats() or self.edits.question_for_skipping(sent_in_run=0) is not None
 
     async def _read_first(self, renew: bool) -> None:
         await self.read_to_end(partial(self._read, renew))
@@ -131,11 +131,12 @@ class Session(Pipeline):
         if not self.run.cleared:
             self.run.cleared = True
             accepts_request = self.job.steps and not self.run.only_retries
-            self.store.write([saving(self.run), *([self.edits.accepting_request()] if accepts_request else [])])
+            accepting = list(self.edits.accepting_request(self.run.number)) if accepts_request else []
+            self.store.write([saving(self.run), *accepting])
 
     def _ask_about_repeats(self) -> None:
         repeats, command = self.repeats, self.space.command
-        if repeats.applied and (question := self.edits.request_question()):
+        if repeats.applied_in is not None and (question := self.edits.question_for_skipping(repeats.applied_in)):
             raise question
         if not repeats.keyless:
             return

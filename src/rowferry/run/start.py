@@ -16,6 +16,7 @@ from rowferry.run.inputs import STDIN, Inputs
 from rowferry.run.loaders import is_published_whole
 from rowferry.run.memories import open_workspace, owner_now
 from rowferry.run.options import Options
+from rowferry.run.output_state import OutputState
 from rowferry.run.publish_file import finish_publishing
 from rowferry.run.recover import check_report, close_books, record_unknown
 from rowferry.run.session import Session
@@ -27,7 +28,7 @@ from rowferry.run.workspace import Workspace
 from rowferry.state.aside import Aside
 from rowferry.state.fold import Folder
 from rowferry.state.ledger import Balance, opening_ledger
-from rowferry.state.reading import Reading
+from rowferry.state.reading import Reading, has_moved
 from rowferry.state.report import relative_to
 from rowferry.state.runs import Answers, Run
 from rowferry.state.store import adding_lanes, saving, setting
@@ -86,16 +87,18 @@ class Starter:
             return False
         if not self.is_same_job(run) or run.partial != self._inputs.replaced or (self._options.lanes and not run.lanes):
             return False
-        return not self._has_lost_its_table(run)
+        return not self._has_lost_its_output(run)
 
-    def _has_lost_its_table(self, run: Run) -> bool:
-        """A new run writes a plain stream whole. For an incremental one there is a question."""
-        if self._job.steps or not self._job.output_database or run.incremental or targets.mode_of(self._job):
+    def _has_lost_its_output(self, run: Run) -> bool:
+        """A new run reads and writes such a stream whole. Where a position has moved, there is a question."""
+        job, store = self._job, self._space.store
+        if job.steps or not targets.is_stored(job) or targets.mode_of(job) == "append":
             return False
-        if not has_live_workers(self._space.store, run):
-            close_books(self._space, run, self._job, self._now())
-        outputs = Edits(self._inputs, self._space, run.answers).outputs
-        return any(outputs.is_emptied(plan.name) for plan in self._job.streams)
+        if job.output_database and not has_live_workers(store, run):
+            close_books(self._space, run, job, self._now())
+        outputs = OutputState(self._inputs, store, run.answers)
+        unmoved = [plan for plan in job.streams if not (plan.cursor.incremental and has_moved(store.db, plan.name))]
+        return any(outputs.has_lost_rows_of(run, plan.name) for plan in unmoved)
 
     def _is_stuck(self, run: Run) -> bool:
         reading = Reading(self._space.store.db, run)
@@ -152,7 +155,8 @@ class Starter:
         edits = await self._edits(options.answers)
         number = previous.number + 1 if previous else 1
         if only_retries:
-            edits.keys.check(space.command)
+            if question := edits.keys.question(space.command):
+                raise question
         else:
             edits.check()
             self._check_targets(edits, number)
@@ -198,16 +202,18 @@ class Starter:
             keeps_input=bool(job.steps and output and output.keep_input),
             updates_output=bool(job.keyed if job.output_database else targets.mode_of(job) != "append"),
             lanes=options.lanes,
-            again_since=self._again_since(number, only_retries),
+            again_since=self._again_since(number, edits, only_retries),
             is_rerun=self.latest is not None,
             numbered_before=seqs.pop(-1),
             first_seqs=seqs,
             until=now if only_retries else None,
         )
 
-    def _again_since(self, number: int, only_retries: bool) -> int:
-        """`--again` holds until a run has got through the input, whatever is edited on the way."""
+    def _again_since(self, number: int, edits: Edits, only_retries: bool) -> int:
+        """`--again` holds until a run has got through the input. It starts over only for a new recipient."""
         previous = self.latest
+        if self._options.answers.again and edits.may_have_new_recipient():
+            return number
         if previous and previous.again_since and not previous.finished and not only_retries:
             is_same_input = previous.input_file is None and self._inputs.stand_in.file is None
             if is_same_input and not self._is_stuck(previous):
@@ -266,8 +272,6 @@ class Starter:
             undo(space, run)
             return True
         run.state, run.halt_reason = "halted", why
-        if not has_delivered:
-            run.job_fingerprint = ""  # it holds rows for the next run, and is itself never continued
         with suppress(OSError):
             store.write([saving(run)])
             space.write_label(run)

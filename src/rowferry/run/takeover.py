@@ -87,4 +87,5 @@ def unread(store: Store, run: Run) -> None:
         dropped = []  # a connector's one position stands for all its streams
     blocks = [(seq, lane, stream) for lane, seq in run.first_seqs.items() for stream in dropped]
     deleting = "DELETE FROM spool WHERE start >= ? AND lane = ? AND stream = ?", blocks
-    store.write([*discarding_held(store.db), deleting, *forgetting_positions(restarted)])
+    run.job_fingerprint = ""  # it may hold rows for the next run, and is itself never continued
+    store.write([saving(run), *discarding_held(store.db), deleting, *forgetting_positions(restarted)])

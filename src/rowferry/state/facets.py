@@ -15,6 +15,8 @@ class Owner(Struct):
     """A digest of each address that the job has written to. None if they are not known."""
     routes: list[str] = []
     """A digest of each pair of a source and a server at which a request that goes twice does harm."""
+    servers: str = ""
+    """For a job that sends, a digest of all that it reads from and sends to. Its output's database is not in it."""
 
 
 class Keying(Struct):
@@ -43,6 +45,14 @@ class Restart(Struct):
     since_run: int
     skips_sent: bool = False
     keeps_file: bool = False
+
+
+class Deferred(Struct):
+    """The facet `deferred`: the recipient may have changed, at a time when that cost no row, so nobody was asked."""
+
+    before_run: int
+    """To skip a row that was sent before this run is to raise the question."""
+    question: str
 
 
 class Written(Struct):

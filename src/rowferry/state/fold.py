@@ -116,7 +116,8 @@ class Folder:
             earlier = changed.get(identity) or known.get(identity)
             if result.history and result.history.identity != identity and result.history.identity in known:
                 former = known[result.history.identity]
-                earlier = earlier or former
+                if earlier is None or (former.may_be_applied and not earlier.may_be_applied):
+                    earlier = former
                 if former.is_keyless or not former.may_be_applied:  # its old key may yet come back
                     gone.append(former.identity)
             if now := after(earlier, identity, result, sending):
