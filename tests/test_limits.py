@@ -107,6 +107,17 @@ def test_a_gigabyte_in_one_row_is_refused(work, api, name, start, filler, words)
     assert not api.requests
 
 
+def test_a_rerun_of_a_file_whose_keys_repeat_takes_no_more_memory_than_its_first_run(work, api):
+    lines = (f"{number},{version},{'x' * 2000}\n" for version in "ab" for number in range(40_000))
+    work.write("rows.csv", "id,version,notes\n" + "".join(lines))
+    job = {"input": {"file": "rows.csv", "key": "row.id"}, "request": {"method": "PUT", "url": api.url}}
+    job["request"]["json"] = "{{ items }}"
+    work.job(job | {"batch": {"size": 1000, "item": {"id": {"from": "id"}, "version": {"from": "version"}}}})
+    peak = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read().split('VmHWM:')[1]))\n"
+    first, second = (int(capped(work, "run", "job.yaml", program=peak + COMMAND).out.split()[0]) for _ in range(2))
+    assert len(api.requests) == 80 and second < first + 30_000  # in KB; the rows that wait come to 80 MB
+
+
 def test_columns(work, api):
     send(work, api, "a.csv", ",".join(f"c{n}" for n in range(1_000_000)) + "\n1")
     run(work, 2, "a.csv, line 1", "20,000")

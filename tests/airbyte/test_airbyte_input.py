@@ -193,9 +193,10 @@ def test_a_changed_config_reads_from_the_start_and_doubles_nothing(connector, ed
     first = [*records("plans", 1), status("plans", "COMPLETE"), *records("users", 2), state("users", 2)]
     connector.run(*first, "sys.exit(1)", code=3, **both)
     connector.job(config=edit)
-    connector.run(*records("plans", 1, 2), *records("users", 1, 2, 3), **both)
+    assert "--reread" in connector.run(code=2, **both).err
+    connector.run(*records("plans", 1, 2), *records("users", 1, 2, 3), args=["run", "job.yaml", "--reread"], **both)
     assert "state" not in connector.last
-    assert (connector.ids("users"), connector.ids("plans")) == ([2, 1, 3], [1, 2])
+    assert (connector.ids("users"), connector.ids("plans")) == ([1, 2, 3], [1, 2])
 
 
 def test_another_host_has_another_memory(connector):
@@ -266,7 +267,8 @@ def test_a_rotated_token_is_kept_until_the_job_has_a_new_one(connector):
     connector.run()
     assert connector.last["config"] == changed["config"]
     connector.job(config={"credentials": {"refresh_token": "third-token"}})
-    connector.run()
+    assert "The credentials are not those of the last run" in connector.run(code=2).err
+    connector.run(args=["run", "job.yaml", "--keep-state"])
     assert connector.last["config"] == {"credentials": {"refresh_token": "third-token"}}
 
 
@@ -282,12 +284,11 @@ def test_a_whole_stream_is_not_posted_twice_unasked(connector, work, api):
     assert sent == [("/plans", 1), ("/plans", 3), ("/users", 1), ("/users", 2)]
 
 
-def test_full_refresh_needs_a_reset_and_then_replaces(connector, work):
+def test_full_refresh_needs_a_reread_and_then_replaces(connector, work):
     connector.run(*records("users", 1, 2), state("users", 2))
     connector.job(full_refresh=True)
-    assert "state --reset" in connector.run(code=2).err
-    work.run("state", "job.yaml", "--reset")
-    connector.run(*records("users", 2))
+    assert "--reread" in connector.run(code=2).err
+    connector.run(*records("users", 2), args=["run", "job.yaml", "--reread"])
     assert (connector.ids("users"), "state" in connector.last) == ([2], False)
 
 
@@ -299,7 +300,7 @@ def test_full_refresh_needs_a_reset_and_then_replaces(connector, work):
         ("{{ stream }}.csv", {"command": "source-faker"}, "input.airbyte.command: expected a list"),
         ("{{ stream }}.csv", {"config": {"a": "{{ env.NOT_SET }}"}}, "env.NOT_SET is not set"),
         ("{{ stream }}.xlsx", {}, "Write .csv or .jsonl"),
-        ("all.csv", {}, "some streams would add to all.csv"),
+        ("all.csv", {}, "Error: job.yaml, line 13: output.file: an incremental stream adds to its file"),
     ],
 )
 def test_a_bad_job_is_refused_before_anything_is_read(connector, work, output, keys, said):
@@ -314,10 +315,11 @@ def test_validate_and_a_dry_run_start_no_connector(connector, work):
     assert "calls.jsonl" not in os.listdir(work.path)
 
 
-def test_a_changed_config_that_keeps_the_old_state_says_so(connector):
-    for account, is_told in ((1, False), (1, False), (2, True)):
+def test_a_changed_config_is_asked_about_before_the_old_state_is_used(connector):
+    for account, code in ((1, 0), (1, 0), (2, 2)):
         connector.job(config={"account_id": account})
-        assert ("--again" in connector.run(*records("users", 1), state("users", 1)).err) == is_told
+        done = connector.run(*records("users", 1), state("users", 1), code=code)
+    assert "input.airbyte.config.account_id" in done.err
     connector.run(args=["run", "job.yaml", "--again"])
     assert "state" not in connector.last
 

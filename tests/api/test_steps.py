@@ -99,8 +99,17 @@ def test_retry_goes_on_after_the_step_that_was_applied(work, api, reply, outcome
     kill(process) if reply is HANG else process.finish()
     expect(work.run("resume"), 1)
     assert counts(work) == {outcome: 1}
-    expect(work.run("run", "job.yaml"), 2, "--skip-sent")
+    if outcome == "unknown":
+        expect(work.run("run", "job.yaml"), 2, "--skip-sent")
     expect(work.run("resume", "--retry", outcome), 0)
+    assert calls(api) == [CREATE, AMEND, AMEND]
+
+
+def test_a_new_run_goes_on_after_the_step_that_was_applied(work, api):
+    in_turn(api, MADE, 400, 200)
+    prepare(work, api.url, 1, steps=create_then(api))
+    expect(work.run("run", "job.yaml"), 1)
+    expect(work.run("run", "job.yaml"), 0)
     assert calls(api) == [CREATE, AMEND, AMEND]
 
 

@@ -4,14 +4,15 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from harness import DROP, HANG, wait_for
-from rowferry.state.directory import RunDirectory
 
 import rowferry
 from rowferry.cli.report import report
+from rowferry.run.locate import locate
 
 TOKEN = "a-long-secret-token"
 # Measures the page once it is laid out, from outside, for the page itself allows no script.
@@ -26,8 +27,13 @@ MEASURE = """<iframe src="/report" width="%d" height="900"></iframe><pre></pre><
 }</script>"""
 
 
+def report_of(directory: Path) -> str:
+    with ExitStack() as stack:
+        return report(locate(directory, stack)).read_text()
+
+
 def page_of(summary) -> str:
-    return report(RunDirectory(Path(summary.run_directory))).read_text()
+    return report_of(Path(summary.run_directory))
 
 
 def send(work, api, rows, **options):
@@ -117,7 +123,7 @@ def test_the_command_reports_a_live_run_and_a_killed_one(work, api):
     work.job({"input": {"file": "a.csv"}, "request": {"url": api.url, "json": "{{ row }}"}})
     process = work.start("run", "job.yaml")
     wait_for(lambda: api.requests)
-    assert "job.yaml: running" in report(RunDirectory(work.run_dir())).read_text()
+    assert "job.yaml: running" in report_of(work.run_dir())
     process.close()
     done = work.run("report")
     assert (done.code, work.path / done.out.strip()) == (0, work.run_dir() / "report.html")

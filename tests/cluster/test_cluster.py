@@ -9,6 +9,7 @@ from collections import Counter
 
 import lz4.block
 import pytest
+from feeds import sql
 from harness import HANG, Work, free_port, wait_for
 
 psycopg = pytest.importorskip("psycopg")
@@ -36,9 +37,9 @@ class Cluster:
         return self.start(*arguments).finish()
 
     def sql(self, query):
-        run_id = self.work.run_dir().name.lower().replace("-", "_")
+        ((schema,),) = sql(self.work.store(), "SELECT value FROM job WHERE facet = 'moved'")
         with psycopg.connect(self.env["ROWFERRY_DATABASE_URL"]) as db:
-            db.execute(f"SET search_path = rowferry_{run_id}")
+            db.execute(f"SET search_path = {json.loads(schema)}")
             return db.execute(query).fetchall()
 
 

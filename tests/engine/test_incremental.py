@@ -227,7 +227,8 @@ def test_an_edited_job_carries_over_what_was_pulled(work, api, output):
     del rows[0]  # it exists only in the spool, or the table
     pull(work, edited(api, incremental=CURSOR), output)
     assert "has changed" in run(work, "resume", code=2).err
-    run(work)
+    assert "input.http.query.edited" in run(work, code=2).err
+    run(work, "run", "job.yaml", "--keep-state")
     assert landed(work, output) == ids(8)
 
 
@@ -236,7 +237,7 @@ def test_an_edited_job_that_is_killed_again_doubles_nothing(work, api):
     pull(work, source(api, incremental=CURSOR))
     interrupt(work, api, lambda request: request.query.get("page") == "8")
     pull(work, edited(api, incremental=CURSOR))
-    interrupt(work, api, lambda request: request.query.get("page") == "2")
+    interrupt(work, api, lambda request: request.query.get("page") == "2", args=("run", "job.yaml", "--keep-state"))
     run(work, "resume")
     assert landed(work) == ids(10)
 
@@ -256,7 +257,8 @@ def test_a_position_of_another_kind_is_refused(work, api):
     pull(work, source(api, incremental=CURSOR))
     run(work)
     pull(work, source(api, incremental={"window": "100w", "start": stamp(0)}))
-    assert "state --reset" in run(work, code=3).err
+    assert "--reread" in run(work, code=2).err
+    assert "--reread" in run(work, "run", "job.yaml", "--keep-state", code=3).err
     assert (landed(work), len(api.requests)) == (ids(2), 1)
 
 

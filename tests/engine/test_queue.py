@@ -7,7 +7,6 @@ from contextlib import closing
 from importlib import import_module
 
 import pytest
-from rowferry.state.run_store import SCHEMA, SQLITE_TYPES, VERSION, RunStore
 
 from rowferry.core.cursor import Position
 from rowferry.core.errors import Halt, StaleOwner
@@ -17,11 +16,17 @@ from rowferry.core.retry import UNSAFE
 from rowferry.core.rows import Block, Entry, Result, result_of
 from rowferry.core.secrets import Secrets
 from rowferry.engine import checkpoint, window
-from rowferry.state.database import Sqlite
+from rowferry.state.home import FolderHome, Memory
 from rowferry.state.lane import append_block
 from rowferry.state.partitions import StoredPartitions
+from rowferry.state.reading import Reading
+from rowferry.state.runs import Answers, Run
+from rowferry.state.store import Store
 
 BLOCK = Block(stream="rows", size=10, lines=b"{}\n" * 10)
+RUN = Run(
+    number=1, id="1", created_at=0, directory="", answers=Answers(), job_fingerprint="", input_fingerprint="", risks=[]
+)
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.xdist_group("postgres"))])
@@ -29,13 +34,15 @@ def store(request, tmp_path, monkeypatch):
     """Five blocks of ten rows, and no checkpoint but those that a test brings about."""
     monkeypatch.setattr(window, "CHECKPOINT_SECONDS", 1e9)
     if request.param == "sqlite":
-        db = Sqlite(tmp_path / "run.db", SCHEMA.format(**SQLITE_TYPES), VERSION, create=True)
+        home, memory = FolderHome(tmp_path), Memory("job", "0" * 16)
+        home.create(memory, [])
+        db = home.open(memory)
     else:
-        monkeypatch.setenv("ROWFERRY_DATABASE_URL", request.getfixturevalue("postgres_url"))
-        db = import_module("rowferry.state.postgres").Postgres.for_run("contract", new_with_lanes=1)
+        postgres = import_module("rowferry.state.postgres")
+        db = postgres.Postgres.create_store(postgres.Address(request.getfixturevalue("postgres_url"), "the test"))
     with closing(db):
         db.write(statement for _ in range(5) for statement in append_block([0], BLOCK))
-        yield RunStore(db)
+        yield Store(db)
 
 
 class Owner:
@@ -44,7 +51,7 @@ class Owner:
     batch_size, risks, keeps_order = 1, [UNSAFE], False
 
     def __init__(self, store, last=None, stuck=None):
-        self.lane, self.stop, self.last, self.stuck = store.own(), Stop(), last, stuck
+        self.lane, self.stop, self.last, self.stuck = store.take(), Stop(), last, stuck
         self.sent, self.loaded, self.warnings = [], [], []
         self.after_sending = lambda seq: None
         blocks = self.lane.blocks
@@ -142,7 +149,7 @@ def test_a_final_delete_that_fails_or_hangs_loses_nothing(store, monkeypatch, ha
 
 @pytest.mark.parametrize("failing", ["delete_below", "save_ack_level"])
 def test_a_checkpoint_cut_short_leaks_no_block(store, failing):
-    lane = store.own()
+    lane = store.take()
     lane.commit(Entry(0, results=[Result(seq, seq, 200, b"") for seq in range(1, 21)]))
     setattr(lane, failing, refuse)
     with pytest.raises(Halt):
@@ -159,31 +166,31 @@ def test_numbers_are_never_reused(store):
 
 
 def test_a_stale_owner_cannot_write(store):
-    stale = store.own()
-    current = store.own()
+    stale = store.take()
+    current = store.take()
     for write in (
         lambda: stale.commit(Entry(0, intents=[[1]])),
         lambda: stale.save_ack_level(11),
         lambda: stale.complete(11, Entry(0)),
-        lambda: store.own(epoch=stale.epoch),
-        lambda: store.own(epoch=current.epoch),
+        lambda: store.take(epoch=stale.epoch),
+        lambda: store.take(epoch=current.epoch),
     ):
         with pytest.raises(StaleOwner):
             write()
-    assert (len(spool(store)), saved_level(store), store.has_entries()) == (5, 1, False)
+    assert (len(spool(store)), saved_level(store), store.journal_end()) == (5, 1, {})
 
 
 def test_an_owner_that_loses_its_lane_sends_nothing_more(store):
     first = Owner(store)
-    first.after_sending = lambda seq: seq == 5 and store.own()
+    first.after_sending = lambda seq: seq == 5 and store.take()
     with pytest.raises(StaleOwner):
         first.run()
     assert first.sent + Owner(store).run().sent == list(range(1, 51))
-    assert [result.seq for result in store.kept_aside("unknown")] == [5]
+    assert [result.seq for _, entry in store.entries({}) for result in entry.results if result.verdict] == [5]
 
 
 def test_a_write_is_all_or_nothing(store):
-    stale, _ = store.own(), store.own()
+    stale, _ = store.take(), store.take()
     with pytest.raises(StaleOwner):
         store.db.write([*append_block([0], BLOCK), stale._fence])
     assert len(spool(store)) == 5
@@ -191,7 +198,7 @@ def test_a_write_is_all_or_nothing(store):
 
 def test_held_rows_are_not_delivered_until_their_token_is_stored(store):
     partitions, partition = (
-        StoredPartitions(store.db, store.own(), Secrets()),
+        StoredPartitions(store.db, store.take(), RUN, Secrets()),
         Partition(stream="rows", level=0, scope="rows"),
     )
     partitions.add([partition, partition], leaves=True)
@@ -203,17 +210,21 @@ def test_held_rows_are_not_delivered_until_their_token_is_stored(store):
             partition.token = token
             partitions.advance(partition)
     partitions.discard_held()
-    assert (spool(store)[5:], store.totals(), partitions.waiting(True, 9)) == ([51], (10, 0), [partition])
+    assert (spool(store)[5:], Reading(store.db, RUN).totals().records, partitions.waiting(True, 9)) == (
+        [51],
+        10,
+        [partition],
+    )
 
 
 def test_a_position_commits_with_its_rows(store):
     partitions, partition = (
-        StoredPartitions(store.db, store.own(), Secrets()),
+        StoredPartitions(store.db, store.take(), RUN, Secrets()),
         Partition(stream="rows", level=0, scope="rows"),
     )
     partitions.append(partition, [BLOCK], held=False)
     partitions.set_position("rows", Position("2024"))
-    following = StoredPartitions(store.db, store.own(), Secrets())
+    following = StoredPartitions(store.db, store.take(), RUN, Secrets())
     with pytest.raises(StaleOwner):
         partitions.commit()
     assert (len(spool(store)), following.position("rows")) == (5, Position())

@@ -8,13 +8,11 @@ from urllib.parse import quote, quote_plus, unquote
 
 import pytest
 from harness import DROP, HANG, Api
-from rowferry.job.fingerprint import job_fingerprint
-from rowferry.job.offline import Rehearsal
 from sending import counts, expect, kill, last_results, prepare, script, start
 
-from rowferry.cluster.credentials import load_job
 from rowferry.core.secrets import Secrets
 from rowferry.job.job import Job
+from rowferry.job.rehearsal import Rehearsal
 
 CORE = "Zq7xKw93hT"  # no encoding of text changes it
 SECRET = f"a+/=&'<{CORE}>!~*"
@@ -182,20 +180,19 @@ def test_a_literal_in_a_body_is_masked_and_kept_off_a_cluster(work, api, parts, 
     assert CORE not in everything(work, shown, refused)
 
 
-def test_a_literal_in_a_body_stays_in_the_digests_that_are_stored(tmp_path):
-    body = {"api_key": CORE, "k": "{{ env.KEY }}", "id": {"from": "id"}}
-    job = Job.from_data({"request": {"url": "https://h.test/", "json": body}}, "job", tmp_path, ENV)
-    described = f'POST https://h.test/\n{{"api_key":"{CORE}","k":"[env.KEY]","id":1}}'
-    assert Rehearsal(job).describe({"row": {"id": 1}}) == described.encode()
-    assert job_fingerprint(job) == "948d56ff4ff7baa9544e814009a35d64d6cd1c7f3c6fdf5e632deec3b467cbac"
-    stored = job.secrets.conceal(CORE + SECRET)
-    assert CORE not in stored and job.secrets.reveal(stored) == CORE + SECRET
+def test_a_literal_credential_in_a_body_is_in_no_digest(tmp_path):
+    def digests(key, kind="a"):
+        body = {"api_key": key, "kind": kind, "id": {"from": "id"}}
+        job = Job.from_data({"request": {"url": "https://h.test/", "json": body}}, "job", tmp_path, ENV)
+        return job.identity.fingerprint, Rehearsal(job).request_digest({"row": {"id": 1}})
+
+    assert digests(CORE) == digests(CORE + "2")
+    assert not set(digests(CORE)) & set(digests(CORE, kind="b"))
 
 
-def test_a_literal_in_a_body_cannot_start_on_a_cluster_but_may_be_resumed_there(work, api):
+def test_a_literal_in_a_body_cannot_go_to_a_cluster(work, api):
     prepare(work, api.url, 2, {"json": {"id": {"from": "id"}, "api_key": CORE}})
     expect(work.run("run", "job.yaml", "--cluster"), 2, "request.json.api_key: this credential would be stored")
-    assert load_job(work.path / "job.yaml").steps
 
 
 def test_a_field_named_key_is_data_unless_it_looks_random(work, api):

@@ -191,7 +191,7 @@ def test_an_iterable_that_raises_sends_nothing(api, job):
         ({"rows": ROWS, "input_file": "a.csv"}, "not both"),
         ({"rows": ROWS, "concurrency": 0}, "1 to 1000"),
         ({"rows": ROWS, "name": "../x"}, "file's name"),
-        ({"rows": ROWS, "again": True, "skip_sent": True}, "not both"),
+        ({"rows": ROWS, "again": True, "skip_sent": True}, "Choose one"),
         ({}, "where the rows come from"),
     ],
 )

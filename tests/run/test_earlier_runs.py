@@ -55,7 +55,7 @@ def test_an_interrupted_retry_leaves_nothing_to_go_again_unchecked(work, api, so
     process.kill()
     process.finish()
     script(api, {})
-    later_run(work)
+    work.run("run", "job.yaml", "--skip-sent")
     work.run("resume", first, "--retry", "failed")
     assert sent(api)[5:] == [2, 3]
 

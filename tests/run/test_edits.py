@@ -302,11 +302,12 @@ def test_a_later_run_names_the_run_that_holds_failed_rows(work, api, target):
     assert bodies(target, "sent") == [1, 2, 1]
 
 
-def test_a_position_that_outlives_its_source_is_pointed_out(work, api):
+def test_a_position_is_not_used_for_another_source_unasked(work, api):
     api.handler = lambda request: page_of(items(2), request)
-    for path, is_said in (("/orders", False), ("/orders", False), ("/people", True)):
+    for path, code in (("/orders", 0), ("/orders", 0), ("/people", 2)):
         pull(work, source(api, path, incremental=CURSOR))
-        assert ("use --again" in run(work).err) == is_said
+        said = run(work, code=code).err
+    assert f"was {api.url}/orders, now {api.url}/people" in said
 
 
 def test_a_misspelt_cursor_or_next_page_is_pointed_out(work, api):
@@ -401,7 +402,7 @@ def test_a_dry_run_and_a_reset_agree_with_the_run_after_a_host_is_added(work, ap
     prepare(work, api.url, 2, input=KEYED)
     run(work, "run", "job.yaml", "--limit", "1")
     prepare(work, api.url, 2, input=KEYED, output=TABLE)
-    run(work, "run", "job.yaml", "--dry-run", code=2)
+    assert "`run` would ask first" in run(work, "run", "job.yaml", "--dry-run").err
     assert "1 row would go" in run(work, "run", "job.yaml", "--dry-run", "--skip-sent").err
     run(work, "state", "job.yaml", "--reset")
     run(work)

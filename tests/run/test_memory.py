@@ -178,7 +178,7 @@ def test_a_new_credential_or_time_is_no_change(project):
         key=True, method="PUT", query={"at": "{{ now }}", "k": "{{ env.KEY }}"}, auth={"bearer": "{{ env.KEY }}"}
     )
     project.run("1a", env={"KEY": "the-first-key"})
-    assert project.run(env={"KEY": "the-second-key"}).skipped == 1
+    assert project.run(env={"KEY": "the-second-key"}, keep_state=True).skipped == 1
 
 
 def test_a_changed_row_is_not_created_twice(project, work):

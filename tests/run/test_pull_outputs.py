@@ -101,14 +101,14 @@ def test_a_kill_while_the_file_is_written_doubles_and_loses_nothing(work, api):
     pull(work, source(api, incremental={"cursor": "row.at"}))
     run(work)
     rows += items(3, first=3)
-    target, kept = work.path / "out.jsonl", work.path / "kept"
-    target.rename(kept)
-    os.mkfifo(target)  # copying the old rows now blocks, with the new file begun
+    staged = work.path / ".out.jsonl.job.yaml.part"
+    os.mkfifo(staged)  # to open it blocks, with the new rows read and none of them in the output
     process = work.start("run", "job.yaml")
-    wait_for(lambda: list(work.path.glob(".out.jsonl*")))
+    wait_for(lambda: len(api.requests) == 3 and sql(work.store(), "SELECT 1 FROM partitions WHERE status = 'done'"))
     process.kill()
     assert process.finish().code == -signal.SIGKILL
-    kept.replace(target)
+    staged.unlink()
+    staged.write_text('{"id": 1}\n{"id"')
     run(work)
     assert landed(work) == ids(5)
     assert not list(work.path.glob(".out.jsonl*"))
@@ -133,7 +133,7 @@ def test_a_kill_between_a_tables_commit_and_our_own_doubles_nothing(work, api):
         table.execute("BEGIN IMMEDIATE")
         process = work.start("run", "job.yaml")
         wait_for(lambda: len(api.requests) == 2)
-        store = work.run_dir() / "run.db"
+        store = work.store()
         wait_for(lambda: sql(store, "SELECT 1 FROM partitions WHERE status = 'done'"))
         with closing(sqlite3.connect(store, timeout=60, isolation_level=None)) as ours:
             ours.execute("BEGIN IMMEDIATE")

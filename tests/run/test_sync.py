@@ -121,7 +121,7 @@ def pulled_whole(work, api, target, rows, read):
     """Leaves a run that has pulled every row, has delivered two, and was halted by the third."""
 
     def handler(request):
-        wait_for(lambda: not sql(work.run_dir() / "run.db", "SELECT 1 FROM partitions WHERE status = 'waiting'"))
+        wait_for(lambda: not sql(work.store(), "SELECT 1 FROM partitions WHERE status = 'waiting'"))
         return 401 if request.number == 3 else 200
 
     api.handler, target.handler = lambda request: page_of(rows, request), handler
@@ -159,9 +159,7 @@ def test_an_edited_job_whose_where_names_the_parent_loses_no_row(work, api, targ
     read = source(api, "/{{ parent }}", each=["eu"], where="parent == 'eu'", incremental=CURSOR)
     pulled_whole(work, api, target, items(5), read)
     sync(work, read, target, path="/edited")
-    assert "rowferry resume" in run(work, code=2).err
-    sync(work, read, target)
-    run(work, "resume")
+    run(work)
     assert sent(target) == ids(5)
 
 

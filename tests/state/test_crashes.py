@@ -13,14 +13,13 @@ from collections import Counter
 import pytest
 from feeds import landed, page_of, pull, source
 from harness import DROP, HANG, Work, wait_for
-from rowferry.state.directory import RunDirectory
 from sending import Hold, counts, expect, kill, prepare, recorded, script, sent, start, times
 
 from rowferry.core.protocols import Clock
 from rowferry.job.job import Job
 from rowferry.run.options import Options
+from rowferry.run.resume import resume
 from rowferry.run.services import Services
-from rowferry.run.start import resume
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
@@ -150,7 +149,7 @@ def test_an_idempotency_key_is_trusted_for_a_day(work, api, hours, outcome, requ
     prepare(work, api.url, 1, {"idempotency_key": "Idempotency-Key"})
     kill(start(work, api, 1))
     later = Options(services=Services(Clock(time.monotonic, lambda: time.time() + hours * 3600)))
-    asyncio.run(resume(RunDirectory(work.run_dir()), Job.load(work.path / "job.yaml"), later))
+    asyncio.run(resume(Job.load(work.path / "job.yaml"), later))
     assert counts(work) == {outcome: 1} and len(api.requests) == requests
 
 
@@ -185,7 +184,7 @@ def test_results_are_repaired_from_the_journal(work, api, damage):
 def test_a_damaged_journal_is_an_error_and_never_a_fresh_start(work, api, content):
     prepare(work, api.url, 3)
     work.run("run", "job.yaml", "--limit", 1)
-    (work.run_dir() / "run.db").write_bytes(content)
+    work.store().write_bytes(content)
     expect(work.run("resume"), 2, "damaged")
     expect(work.run("run", "job.yaml"), 2, "damaged")
     assert sent(api) == [1]

@@ -43,7 +43,7 @@ def _claimed(position: Position, kind: str) -> Position:
     if position.kind not in ("", kind) and (position.value is not None or position.finished):
         raise ReadError(
             f"its position was kept for `incremental.{position.kind}`, and the job now has `{kind}`. "
-            "Undo the change, or use `rowferry state --reset` to read everything again."
+            "Undo the change, or use `run --reread` to read everything again."
         )
     return replace(position, kind=kind)
 
@@ -185,7 +185,7 @@ class ValueCursor(Cursor):
                     keep = [index for index, value in enumerate(values) if value is None or rank(value) >= floor]
         except TypeError:
             why = "the cursor's values are not all times, all numbers or all text"
-            raise ReadError(f"{why}. Convert them, or use `rowferry state --reset` if the cursor changed.") from None
+            raise ReadError(f"{why}. Convert them, or use `run --reread` if the cursor changed.") from None
         return keep, None if None in values else top
 
     def warning(self, partition: Partition, page: Page) -> str | None:

@@ -97,9 +97,6 @@ class OutputState:
             return [name for name, is_incremental in self._store.facets("connector ", bool).items() if is_incremental]
         return [plan.name]
 
-    def noting_connector_stream(self, stream: str, is_incremental: bool, run: int) -> list[Statement]:
-        return [setting(f"connector {stream}", is_incremental), *self.forgetting_loads(stream, run)]
-
     # A target with no key
 
     def is_keyless_table(self, stream: str) -> bool:

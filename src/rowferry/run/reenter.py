@@ -50,6 +50,8 @@ class Reentry:
             name = job.plan_of(stream).name
             if name != stream and not self._inputs.has_connector:
                 return False
+            if self._inputs.has_connector and self._store.facet(f"connector {stream}", bool) is False:
+                return False  # the connector gives it whole again
             if name in self._inputs.positioned:
                 return name in previous.incremental and name not in restarted
             # A file or table gets a plain stream whole. A request gets what was pulled, if the job still reads that.

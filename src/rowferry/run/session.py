@@ -29,7 +29,7 @@ from rowferry.state.database import Sqlite
 from rowferry.state.ledger import Ledger
 from rowferry.state.partitions import Routes
 from rowferry.state.runs import Run
-from rowferry.state.store import saving
+from rowferry.state.store import saving, setting
 
 TOKEN_SECONDS = 30
 """How long the ending waits for a token that is on its way, which may have rotated."""
@@ -199,12 +199,13 @@ class Session(Pipeline):
         """The checks that any other job's streams have had before the run began."""
         if is_incremental:
             self.inputs.incremental_streams.add(stream)
+        self.store.write([setting(f"connector {stream}", is_incremental)])
         if not self.outputs:
             return
         self._target_checks.check_stream(stream, is_incremental)
         self.edits.outputs.check_second_load(stream, is_incremental, self.run.number)
         self._claims.take(stream)
-        self.store.write(self.edits.outputs.noting_connector_stream(stream, is_incremental, self.run.number))
+        self.store.write(self.edits.outputs.forgetting_loads(stream, self.run.number))
 
     def _on_export(self) -> None:
         """Corrected rows are added to the job's file, which holds the others."""

@@ -100,7 +100,8 @@ class ConnectorSource:
             # A run that has read something is halted, not refused, so that it keeps what it has.
             if isinstance(error, ReadError) or partition.highest is not None:
                 raise ReadError(self._config.mask(" Then ".join([*self._failures, str(error)]))) from None
-            raise JobError(self._config.mask(f"{self._job.name}: {error}")) from None
+            said = str(error) if str(error).startswith(self._job.name) else f"{self._job.name}: {error}"
+            raise JobError(self._config.mask(said)) from None
 
     async def secret_places(self) -> set[str]:
         with suppress(ReadError):  # reading will say what is wrong
@@ -174,7 +175,7 @@ class ConnectorSource:
         try:
             return msgspec.convert(from_json(self._job.secrets.reveal(to_json(value or {}).decode())), Progress)
         except msgspec.DecodeError:
-            raise JobError("its position is not a connector's. Use `rowferry state --reset`.") from None
+            raise JobError("its position is not a connector's. Use `run --reread`.") from None
 
     def _choose(self, catalog: list[dict[str, Any]]) -> dict[str, tuple[Described, dict[str, Any]]]:
         try:

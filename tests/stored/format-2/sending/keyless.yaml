@@ -1,0 +1,3 @@
+
+input: {file: rows.csv}
+request: {url: "{{ env.BASE }}/keyless", json: {id: {from: id}}}

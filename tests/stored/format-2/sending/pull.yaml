@@ -1,0 +1,5 @@
+
+input:
+  http: {url: "{{ env.BASE }}/pull", query: {since: "{{ state }}"}}
+  incremental: {cursor: row.at}
+output: {file: pulled.jsonl}
