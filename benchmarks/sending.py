@@ -1,6 +1,7 @@
 """A file to an API."""
 
 import csv
+import itertools
 import json
 import sys
 
@@ -122,4 +123,33 @@ def rerun(rig: Rig) -> None:
     report("1,000,000 keyed rows, unchanged rerun", 10 * ROWS, second, first)
 
 
-SUITES = (send, startup, million, computed, batches, library, validate, rerun)
+def hourly(rig: Rig) -> None:
+    """A sync that finds ten new rows each time, in a job that has had one run and in one that has had 500."""
+    pages = rig.folder / "pages"
+    pages.mkdir(exist_ok=True)
+    read = {"http": {"url": f"{rig.url}/parts/77"}, "incremental": {"cursor": "row.id"}, "key": "row.id"}
+    job = {"input": read, "request": {"method": "PUT", "url": rig.url + "/rows/{{ row.id }}", "json": "{{ row }}"}}
+    numbers = itertools.count()
+
+    def hour(title: str, name: str) -> Contender:
+        contender = rig.sending(title, [*ROWFERRY, "run", rig.job(name, job)], 11, fresh=False)
+        count_requests = contender.prepare
+
+        def prepare():
+            (pages / "77-0.json").write_text(json.dumps([{"id": next(numbers)} for _ in range(10)]))
+            count_requests()
+
+        contender.prepare = prepare
+        return contender
+
+    rig.forget()
+    rig.race(hour("warming up", "old"), rounds=500)
+    old, firsts = hour("rowferry", "old"), [hour("its first run", f"new-{number}") for number in range(15)]
+    for first in firsts:
+        rig.race(old, first, rounds=1)
+    firsts[0].seconds = [first.seconds[0] for first in firsts]
+    report("an hourly sync of ten rows, after 500 runs", 1, old, firsts[0])
+    (pages / "77-0.json").unlink()
+
+
+SUITES = (send, startup, million, computed, batches, library, validate, rerun, hourly)

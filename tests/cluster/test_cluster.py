@@ -215,7 +215,7 @@ def test_the_run_goes_on_without_its_command_and_resume_attaches(cluster, work, 
     live = json.loads(cluster.run("status", "--json").out)
     assert (live["state"], live["unknown"]) == ("running", 0)
     for words in (["state", "job.yaml", "--reset"], ["run", "job.yaml", "--again"]):
-        assert "Workers are still at the run" in work.run(*words, env=cluster.env | {"TOKEN": "any-token"}).err
+        assert "Workers are still at the run" in work.run(*words, env=cluster.env | {"TOKEN": TOKEN}).err
     command = cluster.start("resume")
     wait_for(lambda: "Attached" in command.err)
     pace.hurry()
@@ -283,21 +283,26 @@ PULLED = sorted(f"p{part}-{page}-{n}" for part in range(24) for page in range(3)
 
 @pytest.mark.parametrize("target", ["file", "table"])
 def test_workers_share_a_pull_and_the_next_run_adds_nothing(cluster, work, api, target):
-    api.handler = paged
     database = cluster.env["ROWFERRY_DATABASE_URL"]
     output = {"file": "out.jsonl"} if target == "file" else {"database": database, "table": "pulled"}
     work.job({"input": pull_input(work, api), "output": output, "execution": {"concurrency": 4}})
+    lanes = set()
+
+    def handler(request):
+        lanes.update(cluster.sql("SELECT lane FROM partitions WHERE leaf = 1") if len(lanes) < 4 else ())
+        return paged(request)
+
+    api.handler = handler
     cluster.worker(count=2)
     for records in (360, 0):
         assert cluster.run().code == 0
         assert work.summary()["streams"]["input"]["records"] == records
-        assert len(cluster.sql("SELECT DISTINCT lane FROM partitions WHERE leaf = 1")) == 4
         ids = (
             [row["id"] for row in work.jsonl("out.jsonl")]
             if target == "file"
             else [id for (id,) in cluster.sql("SELECT id FROM public.pulled")]
         )
-        assert sorted(ids) == PULLED
+        assert (sorted(ids), len(lanes)) == (PULLED, 4)
 
 
 def test_windows_read_by_several_workers_merge_into_one_span(cluster, work, api):

@@ -128,6 +128,13 @@ def test_a_table_of_results_follows_an_input_column_that_is_not_sent(work, api):
     assert (sql(work.path / "out.db", "SELECT note, status FROM items"), len(api.requests)) == ([("new", 200)], 1)
 
 
+def test_a_table_with_no_key_gets_the_same_result_of_the_same_row_once(work, api):
+    for count in (2, 3):
+        prepare(work, api.url, count, {"method": "PUT"}, output=OUTPUTS["table"] | {"columns": ID})
+        run(work)
+    assert (len(api.requests), landed(work, "table")) == (5, ["1", "2", "3"])
+
+
 def two_jobs(work, api, output):
     for name in "ab":
         work.job({"input": source(api, f"/{name}", incremental=CURSOR), "output": output}, f"{name}.yaml")

@@ -70,7 +70,7 @@ def test_post_then_put_then_post_creates_nothing_twice(work, api, output):
 
 
 def test_keyless_rows_that_a_spreadsheet_has_respelt_are_the_same_if_their_requests_are(work, api):
-    prepare(work, api.url, None, {"json": {"price": "{{ row.price | float }}"}})
+    prepare(work, api.url, None, {"json": {"cents": "{{ row.price | number * 100 }}"}})
     work.write("rows.csv", "price\n12.50\n")
     run(work)
     work.write("rows.csv", "price\n12.5\n3\n")

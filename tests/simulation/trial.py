@@ -148,6 +148,7 @@ class Trial:
         if self._run:
             if len(processes) > 1:  # a lock guards this file, and the simulation has none
                 (self._run / "results.jsonl").unlink(missing_ok=True)
+                self._overlapped.add(self._run)
             if mishap == "crash":
                 self._disk.lose_power(self._run / "results.jsonl")
             self._inspect(None if len(processes) > 1 else summaries[0], mishap)
@@ -184,7 +185,6 @@ class Trial:
                 process.disk_full = True
             case "takeover" if process.started:
                 process.frozen = process.stale = self._may_resume = True
-                self._overlapped.add(self._run)
                 self._start(Command("resume"))
                 self.world.run(self.world.random.choice([0.01, 0.1, 1]))
                 self.world.log("the old owner wakes")

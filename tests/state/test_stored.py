@@ -78,7 +78,7 @@ def test_a_crashed_run_is_resumed(run, work, api):
 
 def test_rows_sent_without_a_key_are_still_known(run, api):
     assert run("run", "keyless.yaml").code == 2
-    assert run("run", "keyless.yaml", "--skip-sent").code == 0
+    assert run("run", "keyless.yaml", "--skip-sent").code == 1  # 03 is still unknown
     assert [request.json["id"] for request in api.requests] == ["02"]
 
 

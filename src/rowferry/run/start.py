@@ -200,6 +200,7 @@ class Starter:
             names_streams=job.has_streams,
             has_output=bool(job.steps and output),
             keeps_input=bool(job.steps and output and output.keep_input),
+            appends_output=targets.mode_of(job) == "append",
             updates_output=bool(job.keyed if job.output_database else targets.mode_of(job) != "append"),
             lanes=options.lanes,
             again_since=self._again_since(number, edits, only_retries),

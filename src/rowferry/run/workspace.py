@@ -124,7 +124,7 @@ class Workspace:
             return self.folder / "runs"
         with suppress(RowferryError):
             FolderHome(self.folder).make_folder()
-            if os.access(self.folder, os.W_OK):
+            if _can_write_in(self.folder):
                 return self.folder / "runs"
         return _private_temporary_folder()
 
@@ -145,7 +145,7 @@ class Workspace:
 
     def point_to(self, run: Run) -> None:
         """For commands that name no job or run, and for `last_reported`."""
-        if os.access(self.folder, os.W_OK):
+        if _can_write_in(self.folder):
             replace_file(self.folder / "latest", os.fsencode(run.directory), durable=False)
         if self.home.folder:
             self.home.write_shared(f"{self.memory}.last-run", msgspec.json.encode(run.directory), durable=False)
@@ -193,6 +193,10 @@ def move_memory(source: Home, memory: Memory, target: Home, new: Memory) -> None
 
 
 _WHO_IT_WAS = "SELECT facet, value FROM job WHERE facet IN ('id', 'owner')"
+
+
+def _can_write_in(folder: Path) -> bool:
+    return folder.is_dir() and os.access(folder, os.W_OK)
 
 
 def _private_temporary_folder() -> Path:

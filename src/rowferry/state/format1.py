@@ -382,7 +382,8 @@ class _Migration:
         is_file = name.endswith((".yaml", ".yml", ".json"))
         yield setting("owner", Owner(f"../{name}" if is_file else None, 0, None, latest.targets if latest else []))
         yield setting("streams", list(latest.streams) if latest else None)
-        keys = {stream: old.known.key for old in self._runs if old.known.keyed for stream in old.known.streams}
+        keyed = [old.known for old in self._runs if old.known.keyed]
+        keys = {stream: known.key for known in keyed for stream in known.streams or ["input"]}
         self._prefixes = {stream: f"{number}:" for number, stream in enumerate(keys, 1)}
         yield setting("keys", [Keying(stream, "", key) for stream, key in keys.items()])
         column_sets = []

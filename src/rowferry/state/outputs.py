@@ -80,7 +80,8 @@ def output_after(earlier: OutputRow | None, slot: Slot, result: Result, run: Run
         new = replace(new, succeeded=1, line=_with_own_columns(earlier.line, line))
         if not run.updates_output:
             new.version = earlier.version
-    if result.verdict and new.line == earlier.line:
+    is_news = not result.verdict and (run.appends_output or not earlier.succeeded)
+    if new.line == earlier.line and not is_news:
         new.version = earlier.version
     return new
 

@@ -53,6 +53,7 @@ class Run(Struct, kw_only=True):
     names_streams: bool = False
     has_output: bool = False
     keeps_input: bool = False
+    appends_output: bool = False
     updates_output: bool = False
     """Whether a row that is in the output already can be replaced there."""
     lanes: int = 0
