@@ -211,6 +211,9 @@ class Life:
             self.happened["asked about the key"] += 1
             self._set_plan(replace(self._plan, key=asked.split("`")[1]))
             return set()
+        if "keep the request idempotent" in asked:
+            self._set_plan(replace(self._plan, method="PUT"))
+            return set()
         if "no memory yet" in asked or "other addresses have changed" in asked:
             self.happened["asked about the name"] += 1
             return {"keep_state"}

@@ -196,7 +196,7 @@ class Trial:
         if process.dead:
             return None
         error = process.main.exception()
-        if (process.stale and isinstance(error, StaleOwner)) or (process.disk_full and isinstance(error, Halt)):
+        if (process.stale and isinstance(error, StaleOwner | Halt)) or (process.disk_full and isinstance(error, Halt)):
             return None
         summary = process.main.result()
         self.world.log(f"ends {summary.state} {summary.halt_reason or ''}")

@@ -122,6 +122,10 @@ class Edits:
         seen = "The request has changed, and rows that earlier runs sent would not be sent with it."
         return asking(f"{seen}\n{changes.in_words(old, new, places)}", answers | _varies(names))
 
+    def doubts_positions(self) -> bool:
+        """After a check: whether an answer was needed for some stream."""
+        return bool(self._doubted)
+
     def has_other_config(self) -> bool:
         plan = self._job.streams[0]
         return self._inputs.has_connector and bool(self._changed_in_source(plan))
@@ -293,7 +297,7 @@ class Edits:
         for plan in job.streams:
             if plan.name not in inputs.positioned:
                 yield setting(f"restart {plan.name}", None)
-            elif plan.name in restarted or not has_positions(self._store.db, plan.name):
+            elif plan.name in restarted or plan.name not in self._moved:
                 skips = self._answers.reread or self._answers.skip_sent
                 keeps_file = self._answers.keep_state and plan.name in self._doubted and plan.name not in restarted
                 yield setting(f"restart {plan.name}", Restart(run, skips, keeps_file))

@@ -32,14 +32,18 @@ class Keys:
         """Rows that were applied under another key could not be recognised."""
         if self._job.idempotent:
             return None
-        for prefix, keying in self._former().items():
-            if self._rows.has_applied(prefix):
-                return asking(
-                    f"Earlier runs remembered their rows by input.key `{keying.shown}`, "
-                    "so they would all be sent again.",
-                    {f"key: {keying.shown}": "put that key back", f"{command} --again": "send them all once more"},
-                )
-        return None
+        applied = [keying for prefix, keying in self._former().items() if self._rows.has_applied(prefix)]
+        if not applied:
+            return None
+        shown = applied[0].shown
+        way_back = {f"key: {shown}": "put that key back"}
+        if len({each.key for each in applied}) > 1 or self._has_applied_under_own(applied[0].stream):
+            way_back = {"method: PUT": "rows were created under two keys, so keep the request idempotent"}
+        seen = f"Earlier runs remembered their rows by input.key `{shown}`, so they would all be sent again."
+        return asking(seen, way_back | {f"{command} --again": "send them all once more"})
+
+    def _has_applied_under_own(self, stream: str) -> bool:
+        return stream in self.prefixes and self._rows.has_applied(self.prefixes[stream])
 
     def accepting(self, again: bool, rereads: bool) -> Iterator[Statement]:
         yield setting("keys", self._all)

@@ -161,12 +161,7 @@ class Reentry:
             return
         stream = rows[0].stream
         screen = self._screens.of(stream)
-        if (
-            self._job.steps
-            and stream not in self._inputs.positioned
-            and self._run.reads
-            and not self._inputs.has_connector
-        ):
+        if self._may_be_read_again(rows[0]):
             page = Page(rows=[row.data for row in rows])
             columns = screen.columns(page) if isinstance(screen, KeylessScreen) else None
             yield carrying(self._run, stream, columns, page_digests(page, None, columns))
@@ -174,6 +169,14 @@ class Reentry:
         yield from self._screens.recall.noting_repeats()
         counted_before = sum(row.history.previous is not None for row in rows)
         yield from self._appending(blocks, sum(block.size for block in blocks) - counted_before)
+
+    def _may_be_read_again(self, row: Row) -> bool:
+        """By this run, which must then not take it for a second row. Behind a position, `seen` does that."""
+        if not (self._job.steps and self._run.reads) or self._inputs.has_connector:
+            return False
+        if row.stream not in self._inputs.positioned:
+            return True
+        return row.history.retried and self._screens.recall.restart_of(row.stream) is not None
 
     def _appending(self, blocks: list[Block], new_rows: int) -> Iterator[Statement]:
         if not blocks:

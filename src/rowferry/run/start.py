@@ -61,7 +61,7 @@ class Starter:
 
     async def run(self) -> Summary:
         latest = self.latest
-        if latest is None or not self._can_go_on(latest):
+        if latest is None or not self._can_go_on(latest) or await self._rereads_anew():
             return await self.begin()
         is_plain_pull = latest.reads and not latest.incremental and not self._job.steps
         stale = " What it has read is not read again; --again starts afresh." if is_plain_pull else ""
@@ -88,6 +88,14 @@ class Starter:
         if not self.is_same_job(run) or run.partial != self._inputs.replaced or (self._options.lanes and not run.lanes):
             return False
         return not self._has_lost_its_output(run)
+
+    async def _rereads_anew(self) -> bool:
+        """Typed again, `--reread` goes on with its run, unless it now answers a new question."""
+        if not self._options.answers.reread:
+            return False
+        edits = await self._edits(self._options.answers)
+        edits.check_going_on(is_resume=False)
+        return edits.doubts_positions()
 
     def _has_lost_its_output(self, run: Run) -> bool:
         """A new run reads and writes such a stream whole. Where a position has moved, there is a question."""

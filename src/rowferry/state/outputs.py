@@ -9,6 +9,7 @@ from rowferry.core.rows import NO_HISTORY, Result, troubled
 from rowferry.core.values import from_json, to_json
 from rowferry.state.aside import Slot
 from rowferry.state.database import Database, Statement, in_bulk, read_among
+from rowferry.state.rows import UNSAFELY_APPLIED
 from rowferry.state.runs import Run
 
 
@@ -101,5 +102,5 @@ def dropping_unmet(run: int, looked_up_too: bool) -> Iterator[Statement]:
     """For a run that has met every row of the input. The others stay only for ids that may exist nowhere else."""
     yield "DELETE FROM outputs WHERE last_seen < ? AND succeeded = 0", (run,)
     if looked_up_too:
-        is_remembered = "EXISTS (SELECT 1 FROM rows WHERE rows.identity = outputs.identity)"
-        yield f"DELETE FROM outputs WHERE last_seen < ? AND NOT {is_remembered}", (run,)
+        is_applied = f"EXISTS (SELECT 1 FROM rows WHERE rows.identity = outputs.identity AND {UNSAFELY_APPLIED})"
+        yield f"DELETE FROM outputs WHERE last_seen < ? AND NOT {is_applied}", (run,)

@@ -13,7 +13,8 @@ from rowferry.state.lane import pack
 from rowferry.state.schema import KEYLESS_ROW
 
 MAY_BE_APPLIED = "(created_by > 0 OR in_doubt = 1)"
-_UNSAFELY_APPLIED = "(length(progress) > 0 OR in_doubt = 1)"
+UNSAFELY_APPLIED = "(length(progress) > 0 OR in_doubt = 1)"
+"""By a request that is not idempotent, so that what it gave cannot be had again."""
 
 _CHANGING = (
     "content",
@@ -117,16 +118,16 @@ def retiring(prefix: str, applied_too: bool, with_results: bool) -> Iterator[Sta
     """
     of_key, bounds = "identity >= ? AND identity < ?", identities_with(prefix)
     if with_results:
-        is_applied = f"EXISTS (SELECT 1 FROM rows WHERE rows.identity = outputs.identity AND {_UNSAFELY_APPLIED})"
+        is_applied = f"EXISTS (SELECT 1 FROM rows WHERE rows.identity = outputs.identity AND {UNSAFELY_APPLIED})"
         yield f"DELETE FROM outputs WHERE {of_key} AND NOT {is_applied}", bounds
         yield f"DELETE FROM aside WHERE {of_key} AND (outcome = 'failed' OR 1 = ?)", (*bounds, +applied_too)
-    yield f"DELETE FROM rows WHERE {of_key} AND (NOT {_UNSAFELY_APPLIED} OR 1 = ?)", (*bounds, +applied_too)
+    yield f"DELETE FROM rows WHERE {of_key} AND (NOT {MAY_BE_APPLIED} OR 1 = ?)", (*bounds, +applied_too)
     yield f"UPDATE rows SET outcome = 'skipped' WHERE {of_key} AND outcome = 'succeeded'", bounds
 
 
 def forgetting_lookups(before_run: int) -> Statement:
     """A keyless job that is idempotent sends every row each time, so those that its input has lost are of no use."""
-    return f"DELETE FROM rows WHERE {KEYLESS_ROW} AND last_seen < ? AND NOT {_UNSAFELY_APPLIED}", (before_run,)
+    return f"DELETE FROM rows WHERE {KEYLESS_ROW} AND last_seen < ? AND NOT {MAY_BE_APPLIED}", (before_run,)
 
 
 _NO_PROGRESS = bytearray()
