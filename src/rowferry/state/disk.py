@@ -2,12 +2,17 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from xxhash import xxh3_64_hexdigest
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
 
 TAIL_BYTES = 256
 
@@ -18,8 +23,6 @@ class Busy(Exception):
 
 def sync(descriptor: int) -> None:
     if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
-        import fcntl
-
         with suppress(OSError):  # some file systems lack it
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
             return
@@ -66,22 +69,35 @@ def tail_of(file: Path, size: int) -> str:
 @contextmanager
 def locked(path: Path, seconds: float) -> Iterator[None]:
     """Raises Busy if another process holds it for that long."""
-    lock = FileLock(path, thread_local=False)
-    try:
-        lock.acquire(timeout=seconds)
-    except Timeout:
-        raise Busy from None
-    try:
-        yield
-    finally:
-        lock.release()
+    deadline = time.monotonic() + seconds
+    with path.open("ab") as file:
+        while not _try_lock(file.fileno()):
+            if time.monotonic() >= deadline:
+                raise Busy
+            time.sleep(0.02)
+        try:
+            yield
+        finally:
+            if sys.platform != "win32":  # closing is not enough while a forked child has the file open
+                fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def is_locked(path: Path) -> bool:
     try:
-        with FileLock(path, timeout=0):
+        with locked(path, 0):
             return False
-    except Timeout:
+    except Busy:
         return True
     except OSError:
         return False
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
