@@ -24,7 +24,9 @@ def test_no_row_is_lost_or_doubled(folder, first):
     assert all(happened[name] for name in ["kills", "corrected", *(f"asked about {each}" for each in QUESTIONS)])
 
 
-@pytest.mark.parametrize("seed", [352, 422, 492, 696, 1090, 1131, 1218, 2384, 3190, 3568, 4321, 4569, 5167])
+@pytest.mark.parametrize(
+    "seed", [352, 422, 492, 696, 1090, 1131, 1218, 2384, 3190, 3568, 4321, 4569, 5167, 9581, 13831]
+)
 def test_a_rare_life(folder, seed):
     assert Life(seed, folder).play().happened["commands"]
 

@@ -135,6 +135,69 @@ def test_a_table_with_no_key_gets_the_same_result_of_the_same_row_once(work, api
     assert (len(api.requests), landed(work, "table")) == (5, ["1", "2", "3"])
 
 
+def test_a_table_that_is_restored_from_a_backup_is_asked_about(work, api):
+    rows = serve(api, items(2))
+    pull(work, source(api, incremental=CURSOR, key="row.id"), "table")
+    run(work)
+    backup = (work.path / "out.db").read_bytes()
+    rows += items(2, first=3)
+    run(work)
+    work.write("out.db", backup)
+    expect(work.run(*RUN), 2, "an older copy")
+    run(work, *RUN, "--reread")
+    assert landed(work, "table") == ids(4)
+
+
+def test_a_table_with_no_key_that_another_memory_has_loaded_is_not_loaded_again(work, api):
+    serve(api, items(2))
+    pull(work, source(api, incremental=CURSOR), "table")
+    run(work)
+    (work.path / "out.db").rename(work.path / "shop.db")
+    pull(work, source(api, incremental=CURSOR), {"database": "sqlite:///shop.db", "table": "items"})
+    expect(work.run(*RUN), 2, "These rows may be in")
+
+
+def test_a_table_that_was_replaced_does_not_get_its_rows_again_when_the_job_turns_incremental(work, api):
+    serve(api, items(2))
+    pull(work, source(api), OUTPUTS["table"] | {"mode": "replace"})
+    run(work)
+    pull(work, source(api, incremental=CURSOR), "table")
+    expect(work.run(*RUN), 2, "These rows may be in")
+
+
+@either_output
+def test_two_accounts_do_not_add_to_one_output_unasked(work, api, output):
+    serve(api, items(2))
+    read = source(api, incremental=CURSOR, key="row.id")
+    work.job({"input": read, "output": OUTPUTS[output], "state": {"account": "{{ env.SHOP }}"}})
+    run(work, env={"SHOP": "a"})
+    expect(work.run(*RUN, env={"SHOP": "b"}), 2, "from another host or account")
+
+
+def test_an_id_stays_in_the_output_when_its_corrected_row_gets_a_key(work, api):
+    api.handler = lambda request: 422 if request.json["name"] == "bad" else (201, {"id": request.number})
+    output = {"file": "ids.csv", "columns": {"new": "{{ body.id }}"}}
+    prepare(work, api.url, None, {"json": "{{ row }}"}, output=output)
+    work.write("rows.csv", "id,name\n1,bad\n")
+    run(work, code=1)
+    run(work, "export", "-o", "failed.csv")
+    work.write("failed.csv", (work.path / "failed.csv").read_text().replace("bad", "good"))
+    run(work, *RUN, "--input", "failed.csv")
+    prepare(work, api.url, None, {"json": "{{ row }}"}, output=output, input={"file": "rows.csv", "key": "row.id"})
+    run(work, code=1)
+    work.write("rows.csv", "id,name\n1,good\n")
+    run(work)
+    assert (work.csv("ids.csv"), len(api.requests)) == ([{"new": "2"}], 3)
+
+
+def test_a_new_memory_moves_aside_the_ids_that_it_cannot_write_again(work, api):
+    work.write("ids.csv", "new\nfrom-before\n")
+    prepare(work, api.url, 1, output={"file": "ids.csv", "columns": {"new": "{{ status }}"}})
+    run(work)
+    (earlier,) = work.path.glob("ids.csv.before-*")
+    assert (work.csv(earlier.name), work.csv("ids.csv")) == ([{"new": "from-before"}], [{"new": "200"}])
+
+
 def two_jobs(work, api, output):
     for name in "ab":
         work.job({"input": source(api, f"/{name}", incremental=CURSOR), "output": output}, f"{name}.yaml")

@@ -93,6 +93,12 @@ def test_a_renamed_job_is_asked_whether_it_is_the_same(work, api):
     assert sent(api) == [1, 2]
 
 
+def test_advice_keeps_the_limit_of_a_trial(work, api):
+    prepare(work, api.url, 5, BEARER, input=KEYED)
+    assert "rowferry run job.yaml  # send the rest" in run(work, *RUN, "--limit", 1, env={"TOKEN": "test"}).err
+    expect(work.run(*RUN, "--limit", 1, env={"TOKEN": "live"}), 2, "rowferry run job.yaml --limit 1 --again")
+
+
 def test_a_copy_of_a_job_is_another_job(work, api):
     prepare(work, api.url, 1, input=KEYED)
     run(work)

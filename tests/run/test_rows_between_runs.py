@@ -110,6 +110,19 @@ def test_after_an_edit_retry_sends_just_the_failed_row(work, api):
     assert [request.json for request in api.requests[40:]] == [{"id": "7", "kind": "person"}]
 
 
+def test_a_keyless_row_that_was_corrected_halfway_does_not_start_afresh_from_the_old_file(work, api):
+    api.handler = lambda request: 422 if request.json.get("note") == "bad" else 200
+    steps = [{"url": f"{api.url}/first", "json": ID}, {"url": f"{api.url}/second", "json": "{{ row }}"}]
+    prepare(work, api.url, None, steps=steps)
+    work.write("rows.csv", "id,note\n1,bad\n")
+    run(work, code=1)
+    run(work, "export", "-o", "failed.csv")
+    work.write("failed.csv", (work.path / "failed.csv").read_text().replace("bad", "good"))
+    run(work, *RUN, "--input", "failed.csv")
+    run(work, *RUN, "--skip-sent")
+    assert [request.path for request in api.requests] == ["/first", "/second", "/second"]
+
+
 def test_a_row_that_is_forgotten_is_sent_again_and_the_failed_can_be_given_up(work, api):
     script(api, {3: 422})
     prepare(work, api.url, 3, input=KEYED)

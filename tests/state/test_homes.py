@@ -75,6 +75,15 @@ def test_a_job_that_is_given_a_state_asks_before_it_leaves_its_memory_behind(wor
     assert sent(api) == [1, 2, 3]
 
 
+def test_a_job_whose_state_is_taken_out_again_asks(work, api, state):
+    for given, options in (({}, ()), ({"state": state}, ("--keep-state",))):
+        prepare(work, api.url, 1, input=KEYED, **given)
+        run(work, *RUN, *options)
+    prepare(work, api.url, 1, input=KEYED)
+    expect(work.run(*RUN), 2, "last run kept its memory in")
+    assert sent(api) == [1]
+
+
 def test_jobs_with_other_names_share_a_place_and_run_at_once(work, api, state):
     script(api, {1: [hold := Hold(), 200]})
     prepare(work, api.url, 1, state=state | {"name": "orders"})

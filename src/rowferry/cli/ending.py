@@ -29,6 +29,7 @@ _HEADLINES = {
 class Subject(NamedTuple):
     job_file: Path | None
     sends: bool
+    was_trial: bool = False
 
 
 def exit_code(summary: Summary) -> int:
@@ -88,7 +89,9 @@ def _next_steps(summary: Summary, subject: Subject) -> list[tuple[str, str]]:
     """Each names the job, so that it still means this one when another has run since."""
     named = for_shell(short(subject.job_file or summary.run_directory))
     steps = []
-    if summary.stopped_early:
+    if summary.stopped_early and subject.was_trial:  # unlike `resume`, it asks if the credentials are others then
+        steps.append((f"rowferry run {named}", "send the rest"))
+    elif summary.stopped_early:
         steps.append((f"rowferry resume {named}", "go on from here"))
     if summary.failed and summary.state != "running":
         steps.append((f"rowferry export {named} --only failed -o failed.csv", "the failed rows, to correct"))

@@ -56,7 +56,8 @@ def _carry_out(
     with signals.handled():
         with display.shown():
             summary = run_to_end(work())
-        describe(summary, Subject(job.path, bool(job.steps)), verbose)
+        was_trial = options.limit is not None and not options.stand_in.file
+        describe(summary, Subject(job.path, bool(job.steps), was_trial), verbose)
         if as_json:
             print_json(summary)
     sys.exit(signals.exit_code or exit_code(summary))

@@ -102,6 +102,15 @@ def after(known: Known | None, identity: str, result: Result, sending: Sending) 
     return new
 
 
+def before_correction(known: Known, result: Result) -> Known | None:
+    """A keyless row that was corrected halfway may still stand in the input as it was. That must not start afresh."""
+    if not (known.is_keyless and known.created_by) or known.content == result.content:
+        return None
+    identity, applied = f"{known.identity}~{known.content.hex()[:8]}", known.progress.applied
+    progress = Progress(step_count=known.progress.step_count, applied=applied)
+    return replace(known, identity=identity, outcome=SKIPPED, in_doubt=False, progress=progress)
+
+
 def _note_outcome(new: Known, result: Result, sending: Sending) -> None:
     new.outcome = result.outcome
     new.in_doubt = new.outcome == UNKNOWN and not sending.idempotent

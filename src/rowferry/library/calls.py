@@ -143,7 +143,7 @@ def _locate(named: JobLike | None, settings: dict[str, Any], stack: ExitStack) -
 
 
 def _resuming(
-    run_dir: PathLike | None,
+    run_dir: JobLike | None,
     job: JobLike | None,
     retry: Retry | Iterable[Retry],
     settings: dict[str, Any],
@@ -152,7 +152,7 @@ def _resuming(
     outcomes = [retry] if isinstance(retry, str) else list(retry)
     if set(outcomes) - {"failed", "unknown"}:
         raise JobError("`retry` must be 'failed', 'unknown', or both in a list.")
-    if run_dir and Path(run_dir).is_file():
+    if isinstance(run_dir, Mapping) or (run_dir and Path(run_dir).is_file()):
         run_dir, job = None, job or run_dir
     # A job leads to its own memory. But a dict that has neither a name nor a `state` may have been run under any.
     names_itself = job is not None and (not isinstance(job, Mapping) or "state" in job or "name" in settings)
@@ -184,7 +184,7 @@ async def run_async(job: JobLike, **options: Unpack[RunOptions]) -> Summary:
 
 
 def resume(
-    run_dir: PathLike | None = None,
+    run_dir: JobLike | None = None,
     job: JobLike | None = None,
     *,
     retry: Retry | Iterable[Retry] = (),
@@ -196,7 +196,7 @@ def resume(
 
 
 async def resume_async(
-    run_dir: PathLike | None = None,
+    run_dir: JobLike | None = None,
     job: JobLike | None = None,
     *,
     retry: Retry | Iterable[Retry] = (),

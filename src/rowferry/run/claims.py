@@ -32,22 +32,41 @@ class Claims:
 
     def check(self, stream: str) -> None:
         claim = self._read(stream) if self._applies else None
-        if claim is None or not self._is_anothers(claim) or self._answers.again:
+        if claim is None or claim.store_id == self._space.store.id or self._answers.again:
+            return
+        if not self._is_anothers(claim):
+            self._check_own_other(claim, stream)
             return
         if self._appends and _says_append(claim):
             return
         if not self._home.is_locked(claim.job) and not targets.has_rows(self._job, stream):
             return
         target = self._job.target_of(stream)
-        takeover = "take it over" if self._job.output_database else "take it over; the file is moved aside"
         raise asking(
             f"Another job, {claim.job}, last wrote to {target}, so each would replace or spoil the other's rows.",
             {
                 "another output": "give this job a file or a table of its own",
                 "output.mode: append": "in both jobs, if both are meant to add to it",
-                f"{self._space.command} --again": takeover,
+                f"{self._space.command} --again": self._takeover(),
             },
         )
+
+    def _check_own_other(self, claim: Claim, stream: str) -> None:
+        """The job wrote it under its memory for another host or account. Only a stream that adds would mix them."""
+        job = self._job
+        adds = not job.steps and not self._appends and job.plan_of(stream).leaf.spec.incremental is not None
+        if claim.store_id and adds and targets.has_rows(job, stream):
+            raise asking(
+                f"{job.target_of(stream)} holds what this job read from another host or account.",
+                {
+                    "another output": "give each a file or a table of its own, as with {{ env.NAME }} in its name",
+                    "output.mode: append": "in the job, if all are meant to go into it",
+                    f"{self._space.command} --again": self._takeover(),
+                },
+            )
+
+    def _takeover(self) -> str:
+        return "take it over" if self._job.output_database else "take it over; the file is moved aside"
 
     def take(self, stream: str) -> None:
         if not self._applies:
@@ -57,7 +76,7 @@ class Claims:
         with self.turn(stream):
             self.check(stream)
             claim = self._read(stream)
-            if claim and self._must_move_aside(claim):
+            if self._must_move_aside(claim):
                 self._space.store.write([self._disowning(stream)])
             if claim != ours:
                 self._home.write_shared(self._key(stream), msgspec.json.encode(ours))
@@ -71,7 +90,7 @@ class Claims:
 
     def _is_anothers(self, claim: Claim) -> bool:
         """A memory that has been moved to this job brings its claims along."""
-        if claim.job == self._name or claim.store_id == self._space.store.id:
+        if claim.job == self._name:
             return False
         for memory in self._home.memories():  # those for its other hosts and accounts
             if memory.name == self._name and memory != self._space.memory:
@@ -80,8 +99,12 @@ class Claims:
                         return False
         return True
 
-    def _must_move_aside(self, claim: Claim) -> bool:
-        if self._appends or not targets.is_file(self._job) or claim.store_id == self._space.store.id:
+    def _must_move_aside(self, claim: Claim | None) -> bool:
+        if self._appends or not targets.is_file(self._job):
+            return False
+        if claim is None:  # a new memory cannot write again the ids that are in a file from before it
+            return bool(self._job.steps) and self._space.store.latest_accepted_run() is None
+        if claim.store_id == self._space.store.id:
             return False
         if not claim.store_id:
             return bool(self._job.steps) or any(plan.cursor.incremental for plan in self._job.streams)

@@ -36,7 +36,7 @@ class Edits:
         self._rows = Rows(space.store.db)
         self.keys = Keys(self._job, self._store)
         self.account = Account(self._job, self._store)
-        self.outputs = OutputState(inputs, space.store, answers)
+        self.outputs = OutputState(inputs, space.store, answers, space.command)
         self.secret_places: Collection[str] = ()
         """Those that a connector's spec marks."""
         self._sources = self._store.facets("source ", Source)
@@ -253,7 +253,9 @@ class Edits:
         self._doubted.add(plan.name)
         if (self._answers.reread and not self._inputs.replaced) or (keeping and self._answers.keep_state):
             return
-        answers = {f"{self._command} --reread": "read it from its start; nothing that was delivered is doubled"}
+        appends = not self._job.steps and targets.mode_of(self._job) == "append"
+        effect = "with `mode: append`, its rows are added again" if appends else "nothing that was delivered is doubled"
+        answers = {f"{self._command} --reread": f"read it from its start; {effect}"}
         if keeping:
             answers[f"{self._command} --keep-state"] = keeping
         self._note(asking(seen, answers | (more or {})))
@@ -271,6 +273,9 @@ class Edits:
         if not self._answers.reread:
             return plain
         return [*plain, *self._doubted, *self.outputs.sharing_a_file(self._doubted)]
+
+    def goes_on_from_position(self, stream: str) -> bool:
+        return stream in self._moved and stream not in self.restarted()
 
     def touches_positions(self) -> bool:
         """Whether this run will move or forget any."""

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from rowferry.core.errors import JobError, RowferryError, asking, damaged
 from rowferry.core.retry import IDEMPOTENT
-from rowferry.core.values import to_json
+from rowferry.core.values import from_json, to_json
 from rowferry.job.identity import host_of
 from rowferry.job.job import Job
 from rowferry.job.outline import digest
 from rowferry.run import targets
 from rowferry.run.accounts import Account
-from rowferry.run.options import Options
+from rowferry.run.options import Options, typed_command
 from rowferry.run.wording import run_command
 from rowferry.run.workspace import (
     Workspace,
@@ -31,7 +31,6 @@ from rowferry.run.workspace import (
 from rowferry.state.facets import Owner
 from rowferry.state.home import HOME, Home, Memory, new_store
 from rowferry.state.report import relative_to, resolved
-from rowferry.state.runs import Answers
 from rowferry.state.store import Store
 
 UNNAMED = re.compile(r"job-[0-9a-f]{8}")
@@ -64,17 +63,22 @@ def open_workspace(job: Job, options: Options, stack: ExitStack, creates: bool =
         for each in _copies(relative.home, relative.memory):
             move_memory(relative.home, each, home, memory._replace(copy=each.copy))
         memory = finder.own()
+        options.on_message(f"{job.name} has taken over the memory of {relative.memory.name} in {relative.home.label}.")
         # The answer is used up: the memory may raise other questions, which the user has not seen.
         options.answers = replace(options.answers, keep_state=False)
     elif relative:
         raise finder.question(relative)
     elif memory not in home.memories():
+        finder.check_home()
         if report := last_reported(home, memory):
             raise damaged(f"The state in {home.label}", f"{memory}.db is gone, though {report.path.name} ran with it")
         if not creates:
             raise _no_run(job)
         home.create(memory, new_store())
-    return workspace_on(home, memory, job, stack)
+    space = workspace_on(home, memory, job, stack)
+    space.command = typed_command(job.path, options)
+    finder.note_home()
+    return space
 
 
 def _no_run(job: Job) -> JobError:
@@ -110,7 +114,7 @@ def owner_now(job: Job, space: Workspace, now: float) -> Owner:
 class Finder:
     def __init__(self, job: Job, home: Home, options: Options, has_lock: bool) -> None:
         self._job, self._home, self._has_lock = job, home, has_lock
-        self._answers: Answers = options.answers
+        self._answers, self._command = options.answers, typed_command(job.path, options)
         self._default_home = None if options.home else options.services.folder_home(job.folder / HOME)
         self._first = Memory(job.memory_name, slot_of(job))
 
@@ -153,14 +157,38 @@ class Finder:
         return self._answers.keep_state or self._answers.skip_sent or self._job.idempotent
 
     def question(self, relative: Relative) -> JobError:
-        command = run_command(self._job.path)
-        keeping = "it is the same job: go on from that memory"
+        command, keeping = self._command, "it is the same job: go on from that memory"
+        if self._job.state.account:  # after which no change of credentials is asked about
+            keeping = f"that memory is of this job, and of the account '{self._job.state.account}': go on from it"
         if relative.why == _OTHER_HOSTS:
             keeping += "; --skip-sent does that and skips its rows"
         return asking(
             relative.why.format(name=relative.memory.name, home=relative.home.label),
-            {f"{command} --keep-state": keeping, f"{command} --again": "it is another job: send and read everything"},
+            {f"{command} --keep-state": keeping, f"{command} --again": "it is another job or account: start afresh"},
         )
+
+    def note_home(self) -> None:
+        """Beside the job, if it has a folder there anyway. It is how a later edit of `state` is noticed."""
+        default = self._default_home
+        if default and default.path.is_dir() and self._last_home() != self._home_name():
+            with suppress(OSError):
+                default.write_shared(f"{self._job.name}.home", to_json(self._home_name()))
+
+    def check_home(self) -> None:
+        """For a job that has no memory in its home."""
+        if (last := self._last_home()) and last != self._home_name() and not self._answers.again:
+            raise asking(
+                f"This job's last run kept its memory in {last}, and {self._home.label} has none for it.",
+                {"state": "put it back as it was, or move that memory", f"{self._command} --again": "start afresh"},
+            )
+
+    def _home_name(self) -> str:
+        """Empty for the default."""
+        return self._home.label if self._job.state.folder or self._job.state.database else ""
+
+    def _last_home(self) -> str:
+        stored = self._default_home and self._default_home.read_shared(f"{self._job.name}.home")
+        return str(from_json(stored)) if stored else ""
 
     def _relatives(self) -> Iterator[Relative]:
         job, home, default = self._job, self._home, self._default_home

@@ -11,6 +11,7 @@ from rowferry.core.protocols import Loader, Stop
 from rowferry.run.inputs import StandIn
 from rowferry.run.services import Services
 from rowferry.run.summary import Snapshot
+from rowferry.run.wording import for_shell, run_command, short
 from rowferry.state.home import Home
 from rowferry.state.runs import Answers
 
@@ -38,6 +39,13 @@ class Options(Struct, kw_only=True):
     """How many lanes workers take, for a new run on a cluster."""
     cluster_session: Callable[..., Any] | None = None
     """Makes the Session of a run on a cluster."""
+
+
+def typed_command(job_file: Path | None, options: Options) -> str:
+    """As advice must repeat it: without its --limit or --input, it would send other rows."""
+    limit = "" if options.limit is None else f" --limit {options.limit}"
+    given = f" --input {for_shell(short(options.stand_in.file))}" if options.stand_in.file else ""
+    return run_command(job_file) + limit + given
 
 
 def take_answers(settings: dict[str, Any]) -> Answers:

@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Collection, Iterator
+from contextlib import closing
 from pathlib import Path
 
 from rowferry.core.errors import InputError, asking
 from rowferry.job.inputs import StreamPlan
 from rowferry.run import targets
 from rowferry.run.inputs import Inputs
-from rowferry.run.wording import run_command
 from rowferry.state.database import Statement
 from rowferry.state.disk import tail_of
 from rowferry.state.facets import Restart, Written
@@ -23,8 +23,9 @@ def is_intact(file: Path, written: Written) -> bool:
 
 
 class OutputState:
-    def __init__(self, inputs: Inputs, store: Store, answers: Answers) -> None:
+    def __init__(self, inputs: Inputs, store: Store, answers: Answers, command: str = "") -> None:
         self._inputs, self._job, self._store, self._answers = inputs, inputs.job, store, answers
+        self._command = command
         self._is_loaded = not self._job.steps and targets.is_stored(self._job)
 
     def written(self, stream: str) -> Written | None:
@@ -54,11 +55,14 @@ class OutputState:
                 yield setting(f"file {target}", written)
 
     def is_emptied(self, stream: str) -> bool:
-        """Whether a table that the job has loaded now has no rows."""
+        """Whether a table that the job has loaded now has no rows, or is a copy from before the last load."""
         if not (self._is_loaded and self._job.output_database):
             return False
-        is_filled = self._store.facet(f"filled {self._job.target_of(stream)}", bool)
-        return bool(is_filled) and not targets.has_rows(self._job, stream)
+        last_load = self._store.facet(f"filled {self._job.target_of(stream)}", str)
+        if last_load is None:
+            return False
+        with closing(targets.open_table(self._job, stream)) as table:
+            return not (table.has_rows() and table.has_had(f"{last_load}/"))
 
     def has_lost_rows_of(self, run: Run, stream: str) -> bool:
         """Whether rows that the run has written, or has skipped as being there, may be gone."""
@@ -111,6 +115,15 @@ class OutputState:
             return None
         return loaded
 
+    def check_first_load(self, stream: str) -> None:
+        """For a stream that is read from its start into a table that has rows which this memory knows nothing of."""
+        if not self.is_keyless_table(stream) or self._answers.again or self.earlier_loads(stream):
+            return
+        with closing(targets.open_table(self._job, stream)) as table:
+            is_doubling = table.has_rows() and (self._answers.reread or table.has_had(""))
+        if is_doubling:
+            raise second_load(f"These rows may be in {self._job.target_of(stream)} already", self._command, False)
+
     def check_second_load(self, stream: str, is_incremental: bool, run: int, is_same_file: bool = False) -> None:
         """Rows from a server may differ in some field each time that they are read, so digests cannot be relied on."""
         loaded = self.earlier_loads(stream) if self.is_keyless_table(stream) else None
@@ -124,11 +137,8 @@ class OutputState:
         else:
             is_doubling = not self._inputs.replaced and not (self._answers.skip_sent and can_skip)
         if is_doubling:
-            raise second_load(
-                f"An earlier run has loaded these rows into {self._job.target_of(stream)}",
-                run_command(self._job.path),
-                False,
-            )
+            seen = f"An earlier run has loaded these rows into {self._job.target_of(stream)}"
+            raise second_load(seen, self._command, False)
 
     def forgetting_loads(self, stream: str, run: int) -> list[Statement]:
         if self.is_keyless_table(stream) and self.earlier_loads(stream) is None and not self._inputs.replaced:
@@ -138,7 +148,8 @@ class OutputState:
     def _loss(self, stream: str) -> str | None:
         target = self._job.target_of(stream)
         if self._job.output_database:
-            return f"{target}, which had its earlier rows, is gone or empty" if self.is_emptied(stream) else None
+            loss = f"{target}, which had its earlier rows, is gone, empty or an older copy"
+            return loss if self.is_emptied(stream) else None
         written, file = self.written(stream), targets.file_of(self._job, stream)
         if written is None or not written.size or stream not in written.streams:
             return None

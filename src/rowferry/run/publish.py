@@ -17,9 +17,11 @@ from rowferry.run.wording import short
 from rowferry.run.workspace import Workspace
 from rowferry.state.facets import Written
 from rowferry.state.fold import Folder, folded
+from rowferry.state.loaded import forgetting_loaded
 from rowferry.state.outputs import OutputRow, Outputs
 from rowferry.state.reading import Reading
 from rowferry.state.runs import Run
+from rowferry.state.store import setting
 
 _NOT_YET_SENT = Verdict(SKIPPED, "unprocessed", "")
 
@@ -97,8 +99,11 @@ class Publisher:
                 f"If that is meant, use `{self._space.command} --allow-deletes`."
             )
         with closing(targets.open_table(job, stream)) as table:
-            table.replace(map(from_json_lines, self._spooled_lines([stream], entry)))
-        self._store.lane.commit(entry, *acking_streams(self._run, [stream]))  # after a crash it is replaced once more
+            table.replace(map(from_json_lines, self._spooled_lines([stream], entry)), f"{self._run.id}/{stream}")
+        target = job.target_of(stream)
+        forgetting = [setting(f"filled {target}", None), forgetting_loaded(target, self._run.number + 1)]
+        # After a crash before this commit, the table is replaced once more.
+        self._store.lane.commit(entry, *forgetting, *acking_streams(self._run, [stream]))
 
     # A job that sends
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from rowferry.core.decide import SEND, SUPERSEDED, UNCHANGED, decide
 from rowferry.core.digests import content_digests
-from rowferry.core.known import Known
+from rowferry.core.known import KEYLESS, Known
 from rowferry.core.reading import Page
 from rowferry.core.rows import FAILED, NO_HISTORY, UNKNOWN, Block, Columns, History, Result, Row
 from rowferry.core.values import to_json_lines
@@ -105,10 +105,16 @@ class SendScreen(Screen):
                 verdict = replace(verdict, outcome=UNKNOWN)  # that it cannot be sent now settles no doubt
             elif earlier.verdict == SUPERSEDED:
                 verdict = SUPERSEDED
+            if self._has_lost_its_key(earlier):
+                earlier = replace(earlier, identity="", corrects=(earlier.identity, earlier.occurrence))
             occurrence = earlier.occurrence if earlier.retried else history.occurrence
             rows.histories[index] = replace(
                 earlier, verdict=verdict, progress=history.progress, occurrence=occurrence, malformed=history.malformed
             )
+
+    def _has_lost_its_key(self, earlier: History) -> bool:
+        """Such a row must be remembered by its content from now on. Nothing was created under that key."""
+        return not (self._job.keyed or self._job.idempotent or earlier.identity.startswith(KEYLESS))
 
 
 class KeylessScreen(SendScreen):

@@ -166,8 +166,9 @@ class Starter:
             if question := edits.keys.question(space.command):
                 raise question
         else:
+            self._check_claims()  # first, as its answer, --again, settles every other question
             edits.check()
-            self._check_targets(edits, number)
+            self._check_second_loads(edits, number)
         run = self._new_run(number, edits, only_retries)
         space.place_directory(run, options.output_dir)
         opening_balance = Balance(place=space.store.journal_end())
@@ -177,14 +178,21 @@ class Starter:
         self._remark_on_earlier_rows(run)
         return await self._execute(run, edits, read=not only_retries, renew=False)
 
-    def _check_targets(self, edits: Edits, number: int) -> None:
-        if self._options.loader or self._inputs.has_connector or not targets.is_stored(self._job):
-            return
-        claims = Claims(self._job, self._space, self._options.answers)
+    def _written_streams(self) -> list[str]:
+        """A connector's are checked when it has named them."""
+        is_known = targets.is_stored(self._job) and not (self._options.loader or self._inputs.has_connector)
+        return [plan.name for plan in self._job.streams] if is_known else []
+
+    def _check_claims(self) -> None:
+        for stream in self._written_streams():
+            Claims(self._job, self._space, self._options.answers).check(stream)
+
+    def _check_second_loads(self, edits: Edits, number: int) -> None:
         is_same_file = self.latest is not None and self.latest.input_fingerprint == self._input_fingerprint
-        for plan in self._job.streams:
-            claims.check(plan.name)
-            edits.outputs.check_second_load(plan.name, plan.name in self._inputs.positioned, number, is_same_file)
+        for stream in self._written_streams():
+            if not edits.goes_on_from_position(stream):
+                edits.outputs.check_first_load(stream)
+            edits.outputs.check_second_load(stream, stream in self._inputs.positioned, number, is_same_file)
 
     def _new_run(self, number: int, edits: Edits, only_retries: bool) -> Run:
         job, inputs, options, space = self._job, self._inputs, self._options, self._space
@@ -220,14 +228,15 @@ class Starter:
 
     def _again_since(self, number: int, edits: Edits, only_retries: bool) -> int:
         """`--again` holds until a run has got through the input. It starts over only for a new recipient."""
+        typed_now = number if self._options.answers.again else 0
+        if only_retries or self._inputs.stand_in.file or (typed_now and edits.may_have_new_recipient()):
+            return typed_now
         previous = self.latest
-        if self._options.answers.again and edits.may_have_new_recipient():
-            return number
-        if previous and previous.again_since and not previous.finished and not only_retries:
-            is_same_input = previous.input_file is None and self._inputs.stand_in.file is None
-            if is_same_input and not self._is_stuck(previous):
-                return previous.again_since
-        return number if self._options.answers.again else 0
+        while previous and (previous.input_file or previous.only_retries):  # corrections made on the way
+            previous = self._space.store.run_numbered(previous.number - 1)
+        if previous and previous.again_since and not previous.finished and not self._is_stuck(previous):
+            return previous.again_since
+        return typed_now
 
     def _remark_on_earlier_rows(self, run: Run) -> None:
         """A position has moved past these rows, so no run will bring them up by itself."""

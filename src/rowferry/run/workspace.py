@@ -79,11 +79,9 @@ class Workspace:
         self.job_file, self._job_folder = job_file, job_folder
         self.folder = home.folder or job_folder / HOME
         """Where the paths in the store start from."""
+        self.command = run_command(job_file)
+        """What advice tells the user to type."""
         self.vault = HomeVault(home, [FolderHome(job_folder / HOME)])
-
-    @property
-    def command(self) -> str:
-        return run_command(self.job_file)
 
     @property
     def job_name(self) -> str:

@@ -92,22 +92,37 @@ class Table:
                 self._write(rows)
             self._save_position(load_id, position)
 
-    def replace(self, blocks: Iterable[list[Record]]) -> None:
+    def replace(self, blocks: Iterable[list[Record]], load_id: str) -> None:
         """Leaves it with just these rows, in one transaction. The table itself stays, with its views and grants."""
         with self._transaction():
             if self._column_types():
                 self._db.run(f"DELETE FROM {quote(self._name)}")
             for rows in blocks:
                 self._write(rows)
+            self._save_position(load_id, 0)
 
     def has_rows(self) -> bool:
-        """It creates nothing, not even the database."""
-        if not self._db.may_exist():
-            return False
+        with self._looking() as may_exist:
+            if not (may_exist and self._column_types()):
+                return False
+            return bool(self._db.run(f"SELECT 1 FROM {quote(self._name)} LIMIT 1"))
+
+    def has_had(self, load_prefix: str) -> bool:
+        """Whether it has had a load whose id begins so."""
+        sql = "SELECT 1 FROM _rowferry_loads WHERE lower(table_name) = lower(?) AND substr(load_id, 1, ?) = ? LIMIT 1"
+        with self._looking() as may_exist:
+            if not (may_exist and self._db.column_types("_rowferry_loads")):
+                return False
+            return bool(self._db.run(sql, (self._given_name, len(load_prefix), load_prefix)))
+
+    @contextmanager
+    def _looking(self) -> Iterator[bool]:
+        """It creates nothing, not even the database. Gives whether there may be one."""
         try:
-            if not self._is_open:
+            may_exist = self._db.may_exist()
+            if may_exist and not self._is_open:
                 self._db.open()
-            return bool(self._column_types() and self._db.run(f"SELECT 1 FROM {quote(self._name)} LIMIT 1"))
+            yield may_exist
         except self._db.errors as error:
             raise Halt(f"Cannot read table '{self._name}' in {self._db.label}: {self._db.describe(error)}") from None
         finally:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from rowferry.core.known import Known, after, keyed_identity, keyless_identity
-from rowferry.core.rows import UNKNOWN, Receipt, Result, Row, troubled
+from rowferry.core.known import Known, after, before_correction, keyed_identity, keyless_identity
+from rowferry.core.rows import FAILED, UNKNOWN, Receipt, Result, Row, troubled
 from rowferry.state import aside, outputs, rows
 from rowferry.state.aside import Aside, AsideRow, Slot
 from rowferry.state.database import Statement
@@ -92,7 +92,7 @@ class Folder:
         statements = list(self._remembering(results, identities))
         if self._run.has_output:
             statements += self._changing_outputs(results, identities)
-        statements += [setting(f"filled {target}", True) for target in {receipt.target for receipt in receipts}]
+        statements += [setting(f"filled {target}", self._run.id) for target in {receipt.target for receipt in receipts}]
         for receipt in receipts:
             statements.append(aside.clearing((identity, 0) for identity in receipt.mended))
             if receipt.digests:
@@ -122,6 +122,10 @@ class Folder:
                     gone.append(former.identity)
             if now := after(earlier, identity, result, sending):
                 changed[identity] = now
+            if result.history and result.history.exported_number and result.was_sent:
+                if earlier and (before := before_correction(earlier, result)):
+                    changed[before.identity] = before
+                gone += _mere_failures(known.get(slots_of(result, identity)[1][0]), identity)
         yield rows.forgetting(gone)
         yield from rows.remembering(changed.values())
         yield from self._changing_aside(results, identities, maybe_known, changed)
@@ -159,13 +163,20 @@ class Folder:
             slot, former = slots_of(result, identity)
             if result.history and result.history.corrects and former in stored and stored[former].succeeded:
                 former = slot  # that key's own success stands
-            earlier = changed.pop(slot, None) or changed.pop(former, None) or stored.get(slot) or stored.get(former)
+            selves = [changed.pop(slot, None), changed.pop(former, None), stored.get(slot), stored.get(former)]
+            earlier = max(filter(None, selves), key=lambda each: each.succeeded, default=None)
             if earlier:
                 gone.update((slot, former))
             if row := outputs.output_after(earlier, slot, result, self._run, self._mark.output_version + 1):
                 changed[slot] = row
                 self._mark.output_version = max(self._mark.output_version, row.version)
         return outputs.replacing(gone, changed.values())
+
+
+def _mere_failures(former: Known | None, identity: str) -> list[str]:
+    """A row whose key was corrected leaves nothing under the wrong one, unless something was applied under it."""
+    is_left_over = former and former.identity != identity and former.outcome == FAILED and not former.may_be_applied
+    return [former.identity] if former and is_left_over else []
 
 
 def _size_of(results: list[Result]) -> int:

@@ -71,7 +71,7 @@ from rowferry.state.loaded import noting_loaded
 from rowferry.state.outputs import OutputRow, replacing
 from rowferry.state.reading import counting, read_positions, scope_in_run
 from rowferry.state.report import RunDirectory, relative_to, resolved
-from rowferry.state.rows import remembering
+from rowferry.state.rows import Rows, remembering
 from rowferry.state.runs import Answers, Run, prefix_of
 from rowferry.state.store import Store, adding_lanes, saving, setting
 from rowferry.template.expression import BadExpression, Names, Scope
@@ -705,11 +705,23 @@ class _Migration:
                 yield sql, (lane, start, 0, pack(Entry(0)))
                 for number, entry in old.entries(lane, start):
                     results = [_without_output_if_skipped(old.result(each)) for each in entry.results]
+                    for result in results if number > mark.place[lane] else ():
+                        result.history = self._as_earlier_self(old, result.history or History(), result.content)
                     new = Entry(entry.at, results=results, loaded=entry.loaded)
                     yield sql, (lane, number, int(new.bears_on_trouble), pack(new))
 
             self._store.write(statements())
         self._store.write([setting("folded", mark), opening_ledger(run, balance)])
+
+    def _as_earlier_self(self, old: _OldRun, history: History, content: bytes) -> History:
+        """A keyless row that `--again` sends once more takes its earlier self's place in the output."""
+        if not (old.known.again and old.known.has_output and content):
+            return history
+        for twin in Rows(self._store.db).equal("content", [content], old.ordinal, PAGE):
+            if not self._recalls(twin.identity):
+                self._remember(twin.identity)
+                return replace(history, identity=twin.identity)
+        return history
 
     def _spool_pending(self, old: _OldRun, run: Run, lane: int, ack_level: int) -> None:
         store, marks = self._store, []
@@ -723,6 +735,7 @@ class _Migration:
                     marks.append(Mark([seq], row.history.progress, False))
                 if row.history.verdict == INTERRUPTED:
                     row.history = replace(row.history, verdict=None)
+                row.history = self._as_earlier_self(old, row.history, row.content)
             store.write(statement for alike in alike_rows(rows) for statement in append_block([lane], block_of(alike)))
         if marks:
             owner = store.take() if lane == 0 else OwnedLane(store.db, lane)
