@@ -6,6 +6,7 @@ from collections import Counter
 from harness import Api, Work, wait_for
 
 QUICK = {"initial_backoff_seconds": 0.001, "max_backoff_seconds": 0.005}
+COUNTS = ("succeeded", "failed", "unknown", "skipped", "dropped", "replaced", "unprocessed")
 ID = {"id": {"from": "id"}}
 
 
@@ -91,7 +92,7 @@ def last_results(work: Work) -> dict[int, dict]:
 def counts(work: Work) -> dict[str, int]:
     """The summary's counts that are not zero, once they are seen to add up."""
     summary = work.summary()
-    found = {name: summary[name] for name in ("succeeded", "failed", "unknown", "skipped", "unprocessed")}
+    found = {name: summary[name] for name in COUNTS}
     assert sum(found.values()) == summary["input_total"] == summary["total"] + summary["unprocessed"]
     return {name: count for name, count in found.items() if count}
 

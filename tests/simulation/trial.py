@@ -124,7 +124,8 @@ class Trial:
                 summary = self._give(Command(random.choice(["run", "resume"])))
             require(summary and summary.state in FINISHED, f"a calm command does not finish the run: {summary}")
             if not is_incremental:
-                require(summary.input_total == len(source.rows), f"lost or doubled: it took in {summary.input_total}")
+                taken_in = summary.input_total - summary.dropped
+                require(taken_in == len(source.rows), f"lost or doubled: it took in {taken_in}")
         if is_incremental:
             self._give(Command())
             total = sum(self._taken_in.values())
@@ -261,7 +262,7 @@ class Trial:
     def _check_accounts(self, summary: Summary, recorded: Counter, exported: Counter) -> None:
         given = {name: getattr(summary, name) for name in ("succeeded", "failed", "unknown", "skipped")}
         require(+Counter(given) == recorded, f"accounts: the summary has {given}, the journal {recorded}")
-        left = summary.input_total - recorded.total()
+        left = summary.input_total - summary.dropped - recorded.total()
         require(summary.unprocessed == left >= 0, f"accounts: {summary.unprocessed} unprocessed, not {left}")
         if summary.state in FINISHED:
             require(not left, f"accounts: it finished with {left} rows unprocessed")

@@ -1,18 +1,21 @@
 """The API sink, many rows to a request, with a result for each."""
 
+from collections.abc import Collection
 from itertools import repeat
 from typing import Any
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from rowferry.api.sender import RowSender, names_of
+from rowferry.api.columns import names_of
+from rowferry.api.sender import RowSender
 from rowferry.core import retry
 from rowferry.core.errors import Halt, RowError
 from rowferry.core.protocols import Journal, Stop
 from rowferry.core.recovery import share_of
 from rowferry.core.retry import Breaker
-from rowferry.core.rows import FAILED, FRESH, NOT_SENT, SKIPPED, UNKNOWN, Unit, Verdict
+from rowferry.core.rows import FAILED, FRESH, NOT_SENT, SKIPPED, UNKNOWN, Result, Unit, Verdict
+from rowferry.core.tally import cause_of
 from rowferry.core.values import Missing, to_text
 from rowferry.core.wire import Reply
 from rowferry.http.caller import Caller
@@ -26,16 +29,18 @@ class _Unmatched(Exception):
 
 
 class BatchSender(RowSender):
-    def __init__(self, job: Job, caller: Caller, breaker: Breaker, stop: Stop) -> None:
-        super().__init__(job, caller, breaker, stop)
+    def __init__(self, job: Job, caller: Caller, breaker: Breaker, stop: Stop, proven: Collection[str]) -> None:
+        super().__init__(job, caller, breaker, stop, proven)
         assert job.spec.batch and job.item
         self.batch_size, self._item = job.spec.batch.size, job.item
         self._item_is_row = job.spec.batch.item is UNSET
 
     async def deliver(self, unit: Unit, journal: Journal) -> None:
+        if unit.progress.answer and self._finish_from_answer(unit, journal):
+            return
         halves: list[Unit] = []
         while True:
-            if unit.progress.batch and self._steps.carries_rows_from(unit.progress.step):
+            if unit.progress.batch and not unit.progress.reply and self._steps.carries_rows_from(unit.progress.step):
                 unit.progress = replace(unit.progress, batch=0)  # sent anew, its rows have new places
             items = self._items(unit, journal)
             if unit.rows:
@@ -74,6 +79,9 @@ class BatchSender(RowSender):
 
     def _refuse_or_split(self, unit: Unit, refusal: Refusal, halves: list[Unit], journal: Journal) -> bool:
         """Whether the unit is now the first half of what it was."""
+        # Each row would keep the whole reply, so that is done only where the run halts.
+        if refusal.reply and (refusal.action == retry.UNJUDGED or not self._breaker.has_succeeded):
+            self._keep(unit, refusal.reply, refusal.verdict.error, halts=True)
         retries = unit.progress.retries
         if refusal.action == retry.SPLIT:
             unit.progress = replace(unit.progress, retries=0) if unit.progress.applied else FRESH
@@ -96,8 +104,9 @@ class BatchSender(RowSender):
         status, progress = reply.status if reply else None, unit.progress
         if self._job.results is None:
             seen = [names | names_of(row) for row in unit.rows] if self._output else repeat(names)
-            journal.finish(list(map(self._succeeded, unit.rows, repeat(status), repeat(progress), seen)))
-            self._breaker.succeeded()
+            results = list(map(self._succeeded, unit.rows, repeat(reply), repeat(progress), seen))
+            journal.finish(results)
+            self._count_batch(results)
             return False
         # For a row with no result, the last step is in doubt, and `--retry unknown` sends it again.
         unit.progress = replace(progress, applied=tuple(step for step in progress.applied if step != progress.step))
@@ -106,13 +115,13 @@ class BatchSender(RowSender):
             matched = self._match(unit, names)
         except (_Unmatched, RowError) as error:
             verdict = Verdict(UNKNOWN, "no_result", self._caller.error_text(str(error)), status)
-            return self._refuse_or_split(unit, Refusal(verdict, retry.MAYBE_APPLIED), [], journal)
+            return self._refuse_or_split(unit, Refusal(verdict, retry.MAYBE_APPLIED, reply=reply), [], journal)
         results, again, asked = [], [], {}
         for index, (row, found) in enumerate(zip(unit.rows, matched, strict=True)):
             names.update(names_of(row))
             action, message, wait = self._judge_item(found, names)
             if action == retry.SUCCEED:
-                results.append(self._succeeded(row, status, progress, names))
+                results.append(self._succeeded(row, reply, progress, names))
             elif action in (retry.THROTTLE, retry.STOP) or (
                 action == retry.RETRY and progress.retries + 1 < self._caller.policy.max_attempts
             ):
@@ -127,8 +136,8 @@ class BatchSender(RowSender):
                 )
                 results.append(self._refused(row, verdict, rewound, progress.retries))
         journal.finish(results)
-        if results and not again and all(result.outcome == UNKNOWN for result in results):
-            self._count_refusal(verdict)
+        if results and not again:
+            self._count_batch(results)
         else:
             self._breaker.succeeded()
         if again:
@@ -139,6 +148,18 @@ class BatchSender(RowSender):
             journal.note(unit)
             await self._before_going_again(unit, asked, reply, sent_at)
         return bool(again)
+
+    def _count_batch(self, results: list[Result]) -> None:
+        """A request that refuses all its rows alike, or leaves any unknown, counts as one that went wrong."""
+        first = results[0]
+        if self._job.results is None and not self._output:
+            self._count(first)
+        elif unknown := next((result for result in results if result.outcome == UNKNOWN), None):
+            self._count(unknown)
+        elif len({result.verdict and cause_of(result.verdict) for result in results}) == 1:
+            self._count(first)
+        else:
+            self._count(next((result for result in results if not result.verdict), replace(first, verdict=None)))
 
     async def _before_going_again(
         self, unit: Unit, asked: dict[str, tuple[str, float | None]], reply: Reply | None, sent_at: float

@@ -1,7 +1,7 @@
 """Runs a job's steps for one row or batch, never repeating a step that was applied."""
 
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,12 +16,14 @@ from rowferry.core.rows import FAILED, FRESH, SKIPPED, UNKNOWN, Progress, Unit, 
 from rowferry.core.values import Missing, from_json, to_json
 from rowferry.core.wire import Reply, Request, origin_of
 from rowferry.http.caller import Caller
+from rowferry.http.hidden_errors import ERROR_FIELDS
 from rowferry.http.judge import Endpoint, Refusal
 from rowferry.http.reply import HeaderNames
-from rowferry.job.job import Job
+from rowferry.job.job import Job, fields_of
 from rowferry.job.request import REPLY_NAMES, RequestPlan
 from rowferry.job.spec import seconds, size_in_bytes
 from rowferry.job.url import BASE
+from rowferry.template.compiler import Compiler
 from rowferry.template.expression import Names
 
 FIRST_POLL_SECONDS = 0.1
@@ -37,10 +39,17 @@ NOT_NEEDED = Verdict(SKIPPED, "not_needed", "No request was sent for this row, b
 def endpoint_for(plan: RequestPlan, caller: Caller, reply_names: Collection[str]) -> Endpoint:
     used = {*reply_names, *plan.reply_uses} & {*REPLY_NAMES, "now"}
     endpoint = Endpoint(name=plan.label, risk=plan.risk, rules=plan.rules, per_second=plan.per_second, reply_names=used)
+    endpoint.key_lasts_seconds = seconds(plan.key_lasts)
     endpoint.oauth2 = caller.oauth2(plan.grant) if plan.grant else None
     endpoint.gate = caller.gate(endpoint, plan.url.origin) if plan.url.origin else None
     endpoint.credential_headers = ["authorization", *filter(names_credential, map(str.lower, plan.spec.headers))]
     return endpoint
+
+
+def unread_error_fields(compilers: Iterable[Compiler], names: Collection[str]) -> list[str]:
+    """`names` are those under which the job sees the reply's body."""
+    read = {field for name in names for field in fields_of(name, compilers)}
+    return [field for field in ERROR_FIELDS if field not in read]
 
 
 async def add_token(names: Names, endpoint: Endpoint) -> None:
@@ -74,6 +83,12 @@ class Steps:
             or any(plan.spec.name in later.credentials_use for later in job.steps[index + 1 :])
         ]
         """The steps whose replies hold a later step's credential, and so are never stored."""
+        self.secret_names = {job.steps[login].spec.name for login in self._logins}
+        compilers = [*job.request_compilers, *job.output_compilers]
+        for index, (plan, endpoint) in enumerate(self.steps):
+            # A batch's `results` say what became of its rows, and a login that failed gives no credential.
+            if not (index in self._logins or (index == self.last and job.results)):
+                endpoint.error_fields = unread_error_fields(compilers, ["body", plan.spec.name or "body"])
         self._uses_now = "now" in used
         self._max_bytes = size_in_bytes(job.spec.batch.max_bytes) if job.spec.batch and job.spec.batch.max_bytes else 0
 
@@ -96,7 +111,7 @@ class Steps:
                 if unit.progress.applied and self._was_applied(index, unit.progress):
                     return Refusal(ALREADY_APPLIED, retry.SKIP)
                 if index != unit.progress.step:
-                    unit.progress = replace(unit.progress, step=index)
+                    unit.progress = replace(unit.progress, step=index, reply=b"")
                     journal.note(unit)
                 request = plan.build(names)
             except RowError as error:
@@ -113,6 +128,8 @@ class Steps:
             else:
                 answer = await self._caller.call(endpoint, request, names, unit, journal)
             if isinstance(answer, Refusal):
+                if index in self._logins:
+                    answer.reply = None  # it is never stored
                 return self._before_split(answer, unit) if answer.action == retry.SPLIT else answer
             if self.last or plan.spec.name:
                 self._step_done(index, request, answer, unit, names, journal)
@@ -170,8 +187,7 @@ class Steps:
             progress = replace(progress, applied=(*progress.applied, index), step_count=self.last + 1)
         unit.progress = progress
         if index < self.last:
-            secret = {self.steps[login][0].spec.name for login in self._logins}
-            secret |= REPLY_NAMES if index in self._logins else set()
+            secret = self.secret_names | (REPLY_NAMES if index in self._logins else set())
             carried = {n: names[n] for n in self._carried if n not in secret and not isinstance(names[n], Missing)}
             bodies = self._secrets.conceal(to_json(carried).decode())
             unit.progress = replace(without_key(progress), step=index + 1, bodies=bodies, doubt_since=None)
@@ -226,7 +242,7 @@ class Steps:
         while True:
             answer = await self._caller.call(endpoint, request, names, unit, journal)
             if isinstance(answer, Refusal):
-                if answer.by_rule and answer.action != retry.RETRY:
+                if answer.reply or (answer.by_rule and answer.action != retry.RETRY):
                     return answer
                 return Refusal(replace(answer.verdict, outcome=UNKNOWN), retry.MAYBE_APPLIED)
             try:

@@ -47,7 +47,8 @@ def describe(summary: Summary, subject: Subject | None, verbose: bool = False, t
         return click.style(text, fg=COLOURS[outcome]) if coloured else text
 
     tally = ", ".join(
-        styled(text, name) for name, text in counts(summary, ("failed", "unknown", "skipped", "unprocessed"))
+        styled(text, name)
+        for name, text in counts(summary, ("failed", "unknown", "skipped", "dropped", "replaced", "unprocessed"))
     )
     lines = [f"{_HEADLINES[summary.state]}. {count_of_rows(summary.input_total)}: {tally}."]
     if summary.halt_reason:

@@ -12,7 +12,9 @@ PLAIN_SECONDS = 5.0
 VERBOSE_SECONDS = 1.0
 
 
-def counts(summary: Summary, names: tuple[str, ...] = ("failed", "unknown", "skipped")) -> list[tuple[str, str]]:
+def counts(
+    summary: Summary, names: tuple[str, ...] = ("failed", "unknown", "skipped", "dropped", "replaced")
+) -> list[tuple[str, str]]:
     shown = ["succeeded", *(name for name in names if getattr(summary, name))]
     return [(name, f"{getattr(summary, name):,} {name}") for name in shown]
 

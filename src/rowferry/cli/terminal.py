@@ -7,6 +7,7 @@ from contextlib import suppress
 import click
 
 COLOURS = {"succeeded": "green", "failed": "red", "unknown": "yellow", "skipped": "cyan", "unprocessed": "blue"}
+COLOURS |= {"dropped": "cyan", "replaced": "cyan"}
 
 _CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 

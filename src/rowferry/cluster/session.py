@@ -85,6 +85,7 @@ class ClusterSession(Session):
             await super()._deliver(has_succeeded)
         while self._workers_busy:
             await asyncio.sleep(POLL_SECONDS)
+        await self._wait_for_proof()
 
     async def _run_workers(self, until: float, delivers: bool) -> None:
         try:

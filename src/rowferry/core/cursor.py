@@ -6,23 +6,27 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rowferry.core.errors import ReadError
+from rowferry.core.errors import ReadError, nearest
 from rowferry.core.ranges import Ranges
-from rowferry.core.reading import Page, Partition
-from rowferry.core.times import from_epoch, parse_time, spell_like
-from rowferry.core.values import Record, to_text
+from rowferry.core.reading import NEW_PASS, Page, Partition
+from rowferry.core.times import from_epoch, has_zone, parse_time, spell_like
+from rowferry.core.values import OMIT, Missing, Record, to_text
 
 MAX_WINDOWS = 1_000_000
 
 _TOO_GREAT = 10**40
 _NUMBER = re.compile(r"-?\d{1,40}(\.\d+)?")
 _SORTS_AS_TEXT = re.compile(r"(?!\d\d?[/.-]\w{1,3}[/.-]\d)\S+|\d{4}.*")
+_SERIAL_NUMBER = re.compile(r"(?<=[-_/#.:])\d{1,11}$")
+"""As in INV-999, which INV-1000 follows."""
+_WESTMOST_SECONDS = 12 * 3600
 _UNPADDED_DATE = re.compile(r"\d{4}[/.-](\d[/.-]\d|\d\d[/.-]\d(?!\d))")
 
 
@@ -56,7 +60,7 @@ def rank(value: Any) -> Any:
         if _NUMBER.fullmatch(value):
             return Decimal(value)
         if _SORTS_AS_TEXT.fullmatch(value) and not _UNPADDED_DATE.match(value):
-            return value
+            return _SERIAL_NUMBER.sub(lambda digits: digits[0].zfill(12), value)
     elif isinstance(value, int | Decimal) and not isinstance(value, bool) and -_TOO_GREAT < value < _TOO_GREAT:
         return value
     raise ReadError(f"the cursor value '{to_text(value)[:80]}' has no certain order. Convert it, as with date(FORMAT).")
@@ -80,6 +84,18 @@ def _spelled(ranked: Any, example: Any) -> Any:
     return str(ranked) if isinstance(example, str) else ranked
 
 
+def _no_later_than(value: Any, began: int) -> Any:
+    """Rows change while we page, so a time later than the partition's beginning proves nothing."""
+    ranked = rank(value)
+    if isinstance(ranked, datetime):
+        # A time with no zone may be a local one, and so lie up to twelve hours behind ours.
+        latest = from_epoch(began if has_zone(value) else began - _WESTMOST_SECONDS)
+        return _spelled(latest, value) if ranked > latest else value
+    if isinstance(ranked, int | Decimal) and began < ranked / _ticks_per_second(ranked) < began + 86400:
+        return _spelled(began * _ticks_per_second(ranked), value)
+    return value
+
+
 def _is_span(mark: Any) -> bool:
     """A mark that is not was left before the job had windows, and its rows may lie in any."""
     return isinstance(mark, list | tuple) and list(map(type, mark)) == [int, int]
@@ -98,9 +114,9 @@ class Cursor:
         """Notes a page. Gives the indexes of the rows to keep (None for all), and a mark for `remembers`."""
         return None, None
 
-    def warning(self, partition: Partition, page: Page) -> str | None:
-        """About a page that has been observed."""
-        return None
+    def halves(self, partition: Partition) -> list[Partition]:
+        """Two that read what it would, or none if it cannot be split."""
+        return []
 
     def close(self, partition: Partition, position: Position) -> Position:
         return position
@@ -139,11 +155,11 @@ class ValueCursor(Cursor):
     incremental = True
 
     def __init__(self, read: Callable[[list[Record]], list[Any]], start: Any, lookback_seconds: float) -> None:
-        """`read` gives each row's cursor value, or None."""
+        """`read` gives what the job's `cursor` comes to for each row."""
         self._read, self._start, self._lookback = read, start, lookback_seconds
         self.keeps_floor = True
         """Whether a lookback that has been made longer grows only as the position moves on."""
-        self._has_warned = False
+        self._is_proven = False
 
     def state(self, position: Position) -> Any:
         state = self._looking_back(position)
@@ -156,7 +172,9 @@ class ValueCursor(Cursor):
             return self._start if position.value is None else position.value
         ranked = rank(position.value)
         if isinstance(ranked, str):
-            raise ReadError(f"`lookback` needs a time or a number, and the cursor is '{ranked[:80]}'. Remove it.")
+            raise ReadError(
+                f"`lookback` needs a time or a number, and the cursor is '{position.value[:80]}'. Remove it."
+            )
         if isinstance(ranked, datetime):
             with suppress(OverflowError):
                 return _spelled(ranked - timedelta(seconds=self._lookback), position.value)
@@ -168,7 +186,9 @@ class ValueCursor(Cursor):
         return [replace(partition, state=self.state(position), highest=position.value)], position
 
     def observe(self, partition: Partition, page: Page) -> tuple[list[int] | None, Any]:
-        values = self._read(page.rows)
+        values = self.values(page.rows)
+        if not (self._is_proven or partition.from_start is False):
+            self._prove(page.rows)
         ranks = {value: rank(value) for value in _extremes(values) if value is not None}
         if not ranks:
             return None, None
@@ -178,32 +198,61 @@ class ValueCursor(Cursor):
             if partition.highest is None or ranks[top] > rank(partition.highest):
                 self.state(Position(top))  # fails now, while that can still fail just this partition
                 partition.highest = top
+            least = min(ranks.values())
+            self._note_order(partition, least, top)
             # A server that filters coarsely, or not at all, brings rows from before the position again.
-            if partition.state is not None and partition.state != self._start:
-                floor = rank(partition.state)
-                if min(ranks.values()) < floor:
-                    keep = [index for index, value in enumerate(values) if value is None or rank(value) >= floor]
+            if partition.state not in (None, self._start) and least < rank(partition.state):
+                keep = self._not_behind(values, partition.state)
         except TypeError:
             why = "the cursor's values are not all times, all numbers or all text"
             raise ReadError(f"{why}. Convert them, or use `run --reread` if the cursor changed.") from None
         return keep, None if None in values else top
 
-    def warning(self, partition: Partition, page: Page) -> str | None:
-        if self._has_warned or partition.highest is not None or not page.rows:
-            return None
-        self._has_warned = True
-        fields = ", ".join(page.rows[0])[:300]
-        return f"{partition.name}: no row of a page has a value for `incremental.cursor`. The fields are: {fields}."
+    def values(self, rows: list[Record]) -> list[Any]:
+        """Each row's cursor value, or None."""
+        return [
+            None if not value and (value == "" or isinstance(value, Missing)) else value for value in self._read(rows)
+        ]
+
+    def _prove(self, rows: list[Record]) -> None:
+        """A misspelt cursor would never move, and every run would read everything."""
+        found = self._read(rows)
+        self._is_proven = any(value is OMIT or not isinstance(value, Missing) for value in found)
+        if rows and not self._is_proven:
+            wanted = str(found[0].missing_name)
+            raise ReadError(
+                f"no row of the page has '{wanted}', which `incremental.cursor` names.{nearest(wanted, rows[0])} "
+                f"The fields are: {', '.join(rows[0])[:300]}. If rows may lack it, add `| default(none)`."
+            )
+
+    def _note_order(self, partition: Partition, least: Any, top: Any) -> None:
+        if partition.top is not None and least < rank(partition.top):
+            partition.is_ascending = False
+        if partition.top is None or rank(top) > rank(partition.top):
+            partition.top = top
+
+    def _not_behind(self, values: list[Any], state: Any) -> list[int]:
+        floor = rank(state)
+        keep = [index for index, value in enumerate(values) if value is None or rank(value) >= floor]
+        for value in values if isinstance(floor, str) else ():
+            if value is not None and len(value) > len(state) and rank(value) < floor:
+                raise ReadError(
+                    f"the cursor value '{value[:80]}' is longer than the position, '{state[:80]}', and sorts before it "
+                    "as text. Give `incremental.cursor` its number alone, as with `| replace('INV', '') | int`."
+                )
+        return keep
 
     def close(self, partition: Partition, position: Position) -> Position:
         if partition.highest is None:
             return position
-        value, ranked, began = partition.highest, rank(partition.highest), math.floor(partition.began or 0)
-        # Rows change while we page, so a time later than the partition's beginning proves nothing.
-        if isinstance(ranked, datetime) and ranked > from_epoch(began):
-            value = _spelled(from_epoch(began), value)
-        elif isinstance(ranked, int | Decimal) and began < ranked / _ticks_per_second(ranked) < began + 86400:
-            value = _spelled(began * _ticks_per_second(ranked), value)
+        value = _no_later_than(partition.highest, math.floor(partition.began or 0))
+        # A row that was edited while nobody read cannot be seen to come twice.
+        if partition.was_resumed and value is not partition.highest:
+            return position
+        if partition.has_shifted:
+            if not partition.is_ascending:
+                return position
+            value = min(value, partition.shifted_at, key=rank)  # whatever slipped through stood after that row
         is_further = position.value is None or rank(value) > rank(position.value)
         position = replace(position, value=value) if is_further else position
         state = self.state(position)
@@ -259,6 +308,14 @@ class WindowCursor(Cursor):
         planned = [replace(partition, window=each, state=each[0]) for each in self._windows(finished, math.floor(now))]
         return planned, replace(position, value=cut, finished=list(finished))
 
+    def halves(self, partition: Partition) -> list[Partition]:
+        start, end = self._range(partition)
+        bounds = [self._bound(each) for each in (start, (start + end) // 2, end)]
+        if len(set(bounds)) < 3:
+            return []
+        fresh = replace(partition, splits=partition.splits + 1, began=None, **NEW_PASS)
+        return [replace(fresh, window=window, state=window[0]) for window in pairwise(bounds)]
+
     def _range(self, partition: Partition) -> tuple[int, int]:
         assert partition.window is not None
         return self._seconds(partition.window[0]), self._seconds(partition.window[1])
@@ -267,6 +324,8 @@ class WindowCursor(Cursor):
         return None, self._range(partition)
 
     def close(self, partition: Partition, position: Position) -> Position:
+        if partition.has_shifted:
+            return position
         start, end = self._range(partition)
         finished = Ranges(position.finished)
         finished.add(start, min(end, math.floor(partition.began or end)))

@@ -11,14 +11,15 @@ fits decides:
     2  ... from a server, with the same request        skip                 skip
     3  ... from a server, with another request         send, after that     skip
     4  is new                                          send                 send
-    5  is in doubt, and `--retry unknown` was given    send                 go on from that step
-    6  is in doubt, and has its idempotency key        send                 go on with that key, if unchanged
-    7  is in doubt                                     send                 stays unknown
-    8  has a key, succeeded, and is unchanged          skip                 skip
-    9  was never applied                               send                 send
-    10 applied some steps, and then failed             send                 go on after them, if they are the same
-    11 was applied, and has no key                     send                 skip, and `run` asks first
-    12 was applied, and has changed                    send                 send only the idempotent steps
+    5  has a kept reply                                judge it, or send    judge it again
+    6  is in doubt, and `--retry unknown` was given    send                 go on from that step
+    7  is in doubt, and has its idempotency key        send                 go on with that key, if unchanged
+    8  is in doubt                                     send                 stays unknown
+    9  has a key, succeeded, and is unchanged          skip                 skip
+    10 was never applied                               send                 send
+    11 applied some steps, and then failed             send                 go on after them, if they are the same
+    12 was applied, and has no key                     send                 skip, and `run` asks first
+    13 was applied, and has changed                    send                 send only the idempotent steps
 """
 
 from collections.abc import Sequence
@@ -72,6 +73,10 @@ def decide(request: bytes, known: Known | None, in_this_run: bytes | None, terms
     if known is None:
         return SEND
     is_unchanged = bool(request) and known.requests.endswith(request)
+    if _can_use_kept(known, is_unchanged or (known.is_keyless and not request), terms):
+        return History(progress=replace(known.progress, retries=0, doubt_since=None))
+    if known.progress.has_kept:
+        known = replace(known, progress=replace(known.progress, reply=b"", answer=b""))
     if known.in_doubt and not terms.idempotent:
         return _in_doubt(known.progress, is_unchanged, terms)
     if is_unchanged and known.outcome == SUCCEEDED and not known.is_keyless:
@@ -87,6 +92,12 @@ def decide(request: bytes, known: Known | None, in_this_run: bytes | None, terms
         return History(ALREADY_APPLIED)
     # A row that a PUT made has no list of steps. Any list for other steps than these stops at the first unsafe one.
     return History(progress=progress if progress.applied else Progress(step_count=1, applied=(0,)))
+
+
+def _can_use_kept(known: Known, is_unchanged: bool, terms: Terms) -> bool:
+    """The reply speaks of the request as it was. One that has changed goes anew if it can."""
+    has_same_steps = known.progress.step_count == len(terms.risks)
+    return known.progress.has_kept and has_same_steps and (is_unchanged or not terms.idempotent)
 
 
 def _in_doubt(progress: Progress, is_unchanged: bool, terms: Terms) -> History:

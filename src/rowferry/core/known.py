@@ -115,6 +115,8 @@ def _note_outcome(new: Known, result: Result, sending: Sending) -> None:
     new.outcome = result.outcome
     new.in_doubt = new.outcome == UNKNOWN and not sending.idempotent
     progress = new.progress
+    if progress.has_kept:
+        return
     if new.outcome == SKIPPED or not (new.in_doubt or progress.applied):
         # It will start from its first step, so only what must not be repeated is worth keeping.
         new.progress = Progress(step_count=progress.step_count, applied=progress.applied) if progress.applied else FRESH
@@ -136,8 +138,8 @@ def _after_skipping(known: Known, identity: str, result: Result, sending: Sendin
 def _keep_what_was_applied(new: Known, known: Known, sending: Sending) -> None:
     """What was applied only grows: a PUT, or a failure, does not undo the POST before it."""
     new.created_by = known.created_by or new.created_by
-    if known.progress.applied and not new.progress.applied and not new.in_doubt:
-        new.progress = known.progress
+    if known.progress.applied and not new.progress.applied and not (new.in_doubt or new.progress.has_kept):
+        new.progress = replace(known.progress, reply=b"", answer=b"")
     if known.in_doubt and sending.idempotent:
         if new.outcome == SUCCEEDED:  # so it exists now, whichever request made it
             new.created_by = new.created_by or known.run

@@ -129,6 +129,15 @@ class Screen(Protocol):
         """At a partition's end."""
 
 
+class Sieve(Protocol):
+    """Compares rows with the earlier ones of this run that have the same key."""
+
+    def sift(self, page: Page, partition: Partition, new: Sequence[int]) -> Page:
+        """Of the rows at the indexes `new`, those to take in. It notes on the partition if its pages have shifted."""
+
+    def forget(self) -> None: ...
+
+
 class Level(Struct):
     source: Source
     children: Callable[[Page, Partition], list[Partition]] | None = None
@@ -144,6 +153,9 @@ class Stream(Struct):
     """The fields by which a row that is read again is known. None for all of them."""
     takes_repeats: bool = False
     """Whether the target knows each key's last version itself, so that a row which comes twice does no harm."""
+    drops_twins: bool = False
+    """Whether a row with an id that one pass gives twice would otherwise be delivered twice."""
+    sieve: Sieve | None = None
     carried: Seen = []
     """Rows that an earlier run handed on, and that must not be taken in a second time."""
 
@@ -161,6 +173,9 @@ class Partitions(Protocol):
     def saw(self, partition: Partition, mark: Any, digests: bytes, fields: list[str] | None) -> None: ...
 
     def seen(self, partition: Partition, overlaps: Callable[[Any], bool]) -> Seen: ...
+
+    def seen_by(self, partition: Partition) -> Seen:
+        """The rows of its own earlier pages."""
 
     def forget_seen(self, partition: Partition, overlaps: Callable[[Any], bool]) -> None:
         """Forgets what earlier partitions saw of this one's rows."""

@@ -27,6 +27,11 @@ def retry_after(headers: Headers, wall_now: float) -> float | None:
     return _until(_date(text), headers, wall_now)
 
 
+def is_quota_spent(headers: Headers, wall_now: float) -> bool:
+    name = quota_header(headers)
+    return name is not None and quota_wait(headers, name, wall_now) is not None
+
+
 def quota_header(headers: Headers) -> str | None:
     """The name of the header in which this server reports its quota."""
     for name in _RESETS:

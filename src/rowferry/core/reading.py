@@ -1,17 +1,20 @@
 """What a source and intake say to each other."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from rowferry.core.errors import ReadError
 from rowferry.core.values import OMIT, Record, to_sorted_json
 
 PAGE_ROWS = 1000
 PAGE_BYTES = 1 << 20
 """A source that chooses its own page size ends a page at about either limit."""
 
+USUAL_IDS = ("id", "Id", "ID", "_id", "uuid")
+"""Fields that tell rows apart even where the job has no key."""
 EXPORT_COLUMNS = ("_row_number", "_status", "_error")
 """What `rowferry export` adds to a row. Sources take them off again."""
 
@@ -45,11 +48,15 @@ class Page(Struct, kw_only=True):
     last: bool = False
     position: Any = None
     """An opaque position for the next run."""
+    total: int | None = None
+    """How many rows the partition has, by this page's reply."""
     server_time: float | None = None
     stream: str | None = None
     """The rows' stream, where one partition carries several."""
     message: str | None = None
     """A line for the user."""
+    replacing: Collection[int] = ()
+    """The indexes of the rows that take the place of an earlier row of this run."""
 
     def select(self, indexes: Sequence[int]) -> "Page":
         """The same page with only these rows."""
@@ -76,10 +83,38 @@ class Partition(Struct, kw_only=True):
     began: float | None = None
     from_start: bool = True
     """No position tells which of its rows an earlier run has had."""
+    splits: int = 0
+    """How often its window has been halved."""
+
+    # What this pass through its pages has shown.
+    count: int = 0
+    first_total: int | None = None
+    last_total: int | None = None
+    top: Any = None
+    """The greatest cursor value of the pass."""
+    is_ascending: bool = True
+    """No page has had a cursor value below those of the pages before it."""
+    was_resumed: bool = False
+    has_shifted: bool = False
+    """A row has left its place, so its neighbour may have slipped between two pages."""
+    shifted_at: Any = None
+    """The least cursor value that such a row had before."""
 
     @property
     def name(self) -> str:
-        return self.scope if self.window is None else f"{self.scope} {self.window[0]}"
+        if self.window is None:
+            return self.scope
+        return f"{self.scope} {self.window[0]}" + (f"/{self.splits}" if self.splits else "")
+
+
+NEW_PASS: dict[str, Any] = {
+    **dict.fromkeys(("token", "first_total", "last_total", "top", "shifted_at")),
+    "count": 0,
+    "is_ascending": True,
+    "was_resumed": False,
+    "has_shifted": False,
+}
+"""A partition's fields when it is read from its start."""
 
 
 def names_for(partition: Partition) -> dict[str, Any]:
@@ -87,6 +122,10 @@ def names_for(partition: Partition) -> dict[str, Any]:
     window = partition.window and {"start": partition.window[0], "end": partition.window[1]}
     state = OMIT if partition.state is None else partition.state
     return {"stream": partition.stream, "parent": partition.parent, "state": state, "window": window}
+
+
+def id_field(rows: list[Record]) -> str | None:
+    return next((name for name in USUAL_IDS if rows and rows[0].get(name) is not None), None)
 
 
 def projected(value: Any, paths: list[tuple[str, ...]]) -> Any:
@@ -104,6 +143,14 @@ def scope_of(stream: str, parent: Any, level: int = 0) -> str:
 
 class TokenRefused(Exception):
     """The source no longer takes the stored token, so the partition must start again."""
+
+
+class BadPass(ReadError, TokenRefused):
+    """Going on from the stored token cannot mend it, so the partition fails and will start afresh."""
+
+
+class WindowTooLarge(Exception):
+    """The source will not give all the rows of so long a window."""
 
 
 class Source(Protocol):

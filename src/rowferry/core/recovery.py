@@ -18,19 +18,20 @@ def in_doubt(progress: Progress, since: float) -> Progress:
 
 
 def cannot_repeat(progress: Progress, risks: Sequence[str]) -> bool:
-    return progress.doubt_since is not None and risks[progress.step] == UNSAFE
+    """A row with a kept reply is not in doubt: a request of its own is on disk only once that has been dropped."""
+    return progress.doubt_since is not None and risks[progress.step] == UNSAFE and not progress.has_kept
 
 
 def is_touched(progress: Progress) -> bool:
     """Whether a request of the row was applied, or may have been."""
-    return progress.doubt_since is not None or bool(progress.applied) or progress.step > 0
+    return progress.doubt_since is not None or bool(progress.applied) or progress.step > 0 or progress.has_kept
 
 
 def _share(progress: Progress, row: Row, first_seq: int, size: int, index: int) -> Progress:
     if progress.batch:
         known = row.history.progress  # a row fresh from the spool has none, and then its mark lists the whole batch
         return replace(progress, batch_index=known.batch_index if known.batch == progress.batch else index)
-    if progress.step or progress.round or progress.doubt_since is not None:
+    if progress.step or progress.round or progress.reply or progress.doubt_since is not None:
         return replace(progress, batch=first_seq, batch_size=size, batch_index=index)
     return progress
 

@@ -1,5 +1,6 @@
 """What a reply, or the lack of one, means: the table of what is retried, what is unknown and what halts."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
@@ -14,8 +15,8 @@ IDEMPOTENT: Final = "idempotent"
 KEYED: Final = "keyed"
 UNSAFE: Final = "unsafe"
 
-KEY_LIFETIME_SECONDS = 24 * 3600
 BREAKER_COUNT = 20
+BREAKER_WINDOW = 1000
 CREDENTIALS_REFUSED = "the server refuses the credentials (401)"
 """A run that halts with this is expected back with new credentials for the same account."""
 
@@ -31,6 +32,8 @@ DOUBT: Final = "doubt"
 """It may have been applied: retry if that is safe, else it is unknown."""
 MAYBE_APPLIED: Final = "maybe_applied"
 """It may have been applied, and another attempt would not help."""
+UNJUDGED: Final = "unjudged"
+"""It claims success and looks like an error, and no rule says which it is."""
 REFRESH: Final = "refresh"
 
 _WITHOUT_REPLY = {
@@ -42,7 +45,8 @@ _WITHOUT_REPLY = {
     wire.BROKEN: DOUBT,
     wire.TOO_LARGE: MAYBE_APPLIED,
 }
-_BY_STATUS = {302: MAYBE_APPLIED, 303: MAYBE_APPLIED, 401: REFRESH, 408: RETRY, 413: SPLIT, 425: RETRY, 429: THROTTLE}
+# Servers answer 408 for a slow handler too, which then goes on.
+_BY_STATUS = {302: MAYBE_APPLIED, 303: MAYBE_APPLIED, 401: REFRESH, 408: DOUBT, 413: SPLIT, 425: RETRY, 429: THROTTLE}
 
 
 class Rule(Struct):
@@ -103,26 +107,39 @@ class Policy(Struct, frozen=True):
 
 
 class Breaker:
-    """Notices a run that is spoiling every row, before it has spoilt them all."""
+    """Notices a run that is spoiling its rows, before it has spoilt them all."""
 
     def __init__(self, has_succeeded: bool) -> None:
-        self._alike: int | None = None if has_succeeded else 0
-        self._first: tuple[str, int | None] | None = None
-        self._unknown = 0
+        self.has_succeeded = has_succeeded
+        self._requests = 0
+        self._first_kinds: set[tuple[str, str, int | None]] = set()
+        self._forbidden_at: deque[int] = deque(maxlen=BREAKER_COUNT)
+        self._unknown_at: deque[int] = deque(maxlen=BREAKER_COUNT)
 
     def succeeded(self) -> None:
-        self._alike, self._unknown = None, 0
+        self.has_succeeded = True
+        self._requests += 1
 
     def reason_to_halt(self, verdict: Verdict) -> str | None:
         if verdict.outcome == SKIPPED and verdict.status is None:
             return None  # no request was made, so it says nothing of the server
-        self._unknown = self._unknown + 1 if verdict.outcome == UNKNOWN else 0
-        kind = (verdict.classification, verdict.status)
-        self._first = self._first or kind
-        if self._alike is not None:
-            self._alike = self._alike + 1 if verdict.outcome in (FAILED, UNKNOWN) and kind == self._first else None
-        if self._unknown >= BREAKER_COUNT:
-            return f"{BREAKER_COUNT} requests in a row left their rows unknown. The last: {verdict.error}"
-        if self._alike is not None and self._alike >= BREAKER_COUNT:
-            return f"the first {BREAKER_COUNT} requests all failed alike. The last: {verdict.error}"
+        self._requests += 1
+        last = f"The last: {verdict.error}"
+        if verdict.outcome == UNKNOWN and self._fills(self._unknown_at, within=BREAKER_WINDOW):
+            return f"{BREAKER_COUNT} of the last {BREAKER_WINDOW:,} requests left their rows unknown. {last}"
+        if self._fails_like_the_first(verdict):
+            return f"the first {BREAKER_COUNT} requests all failed alike. {last}"
+        if verdict.outcome == FAILED and verdict.status == 403 and self._fills(self._forbidden_at, BREAKER_COUNT):
+            return f"{BREAKER_COUNT} requests in a row were forbidden (403). {last}"
         return None
+
+    def _fills(self, places: deque[int], within: int) -> bool:
+        """Notes this request. Whether too many of its kind are now among that many."""
+        places.append(self._requests)
+        return len(places) == BREAKER_COUNT and self._requests - places[0] < within
+
+    def _fails_like_the_first(self, verdict: Verdict) -> bool:
+        if self.has_succeeded or len(self._first_kinds) > 1:
+            return False
+        self._first_kinds.add((verdict.outcome, verdict.classification, verdict.status))
+        return len(self._first_kinds) == 1 and verdict.outcome != SKIPPED and self._requests >= BREAKER_COUNT

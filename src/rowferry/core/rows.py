@@ -19,6 +19,9 @@ SKIPPED: Final = "skipped"
 NOT_SENT: Final = -1
 """As a result's `retries`."""
 
+BAD_COLUMN: Final = "bad_column"
+"""The classification of a row that was applied, and whose output could not be built."""
+
 Key = str | int | None
 Columns = list[str] | None
 """What a row's digest is taken over. None is the whole row."""
@@ -45,6 +48,14 @@ class Progress(Struct, frozen=True, omit_defaults=True):
     idempotency_key: str = ""
     key_covers: bytes = b""
     """A digest of the step and the requests of the rows that the idempotency key was made for."""
+    reply: bytes = b""
+    """This step's reply, which the job could not judge. It is judged again in place of a request."""
+    answer: bytes = b""
+    """What the last step's success gave, if an output column could not be built from it. Nothing is left to send."""
+
+    @property
+    def has_kept(self) -> bool:
+        return bool(self.reply or self.answer)
 
 
 FRESH = Progress()
@@ -141,7 +152,10 @@ class Block(Struct, kw_only=True, omit_defaults=True):
     receipt: Receipt | None = None
     filtered: int = 0
     unchanged: int = 0
-    """These two count rows that intake left out, and that need no result of their own."""
+    dropped: int = 0
+    """These three count rows that intake left out, and that need no result of their own."""
+    replaced: int = 0
+    """How many of its rows take the place of an earlier one of this run in a table."""
 
     @property
     def stop(self) -> int:
@@ -150,6 +164,7 @@ class Block(Struct, kw_only=True, omit_defaults=True):
     def select(self, indexes: Sequence[int], lines: bytes) -> "Block":
         """A part of a block of rows to send. `lines` are those of the part."""
         part = Block(stream=self.stream, size=len(indexes), lines=lines, context=self.context)
+        part.replaced = self.replaced if 0 in indexes else 0
         part.offsets = None if self.numbers else list(indexes)
         for name in _PER_ROW:
             if values := getattr(self, name):
@@ -216,6 +231,7 @@ def _join(blocks: list[Block]) -> Block:
         return first
     whole = Block(stream=first.stream, size=sum(block.size for block in blocks), lines=b"", context=first.context)
     whole.lines = b"".join([block.lines for block in blocks])
+    whole.replaced = sum(block.replaced for block in blocks)
     if first.as_read is not None:
         whole.as_read = b"".join([block.as_read or b"" for block in blocks])
     for name in _PER_ROW:
@@ -284,8 +300,12 @@ class Result(Struct, array_like=True, omit_defaults=True, gc=False):
     """None for a success."""
     history: History | None = None
     data: bytes | None = None
-    """The row itself, if it failed or is unknown."""
+    """The row itself, if it failed or is unknown, or if its answer is kept."""
     context: bytes = b""
+    answer: bytes = b""
+    """What its success gave, kept while some output column has never had a value."""
+    proves: tuple[str, ...] = ()
+    """The output columns to which it is the first to give a value."""
 
     @property
     def outcome(self) -> Outcome:
@@ -329,6 +349,8 @@ class Entry(Struct, array_like=True):
     loaded: int = 0
     """Rows written to a file or table, which have no results of their own."""
     receipts: list[Receipt] = []
+    loads: dict[str, tuple[int, int]] = {}
+    """For each stream, its share of `loaded`, and how many of those rows replaced an earlier one."""
 
     @property
     def bears_on_trouble(self) -> bool:

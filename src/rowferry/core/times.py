@@ -24,6 +24,11 @@ def parse_time(text: str) -> datetime | None:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
+def has_zone(text: str) -> bool:
+    """For a text that `parse_time` reads."""
+    return text[4:5] != "-" or datetime.fromisoformat(text).tzinfo is not None
+
+
 def spell_like(moment: datetime, example: str) -> str:
     """`moment` in the zone and to the precision of `example`, rounded down."""
     moment = moment.astimezone((parse_time(example) or moment).tzinfo)

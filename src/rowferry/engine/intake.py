@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from rowferry.core.errors import Halt, ReadError, RowError
 from rowferry.core.protocols import Clock, Partitions, Stop, Stream
-from rowferry.core.reading import Partition, TokenRefused, scope_of
+from rowferry.core.reading import Partition, TokenRefused, WindowTooLarge, scope_of
 from rowferry.engine.inbox import Failure, Found, GenerationDone, Inbox, Item, Message, PartitionDone, Records
 from rowferry.engine.reader import Reader
 
@@ -87,7 +87,8 @@ class Intake:
     def _start(self, partition: Partition, leaf: bool) -> asyncio.Task[None]:
         stream = self._streams[partition.stream]
         seen = self._store.seen(partition, lambda mark: stream.cursor.overlaps(mark, partition)) if leaf else []
-        reader = Reader(stream, partition, seen, self._inbox)
+        own = self._store.seen_by(partition) if leaf and stream.drops_twins and partition.token is not None else []
+        reader = Reader(stream, partition, seen, own, self._inbox)
         task = asyncio.create_task(reader.run(self._turns, self._stop, self._clock))
         task.add_done_callback(reader.send_sentinel)  # unlike `finally`, this runs for a task that never started
         return task
@@ -141,13 +142,31 @@ class Intake:
             return
         position = cursor.close(partition, self._store.position(partition.scope))
         self._store.set_position(partition.scope, position)
+        if partition.has_shifted:
+            self._say(f"{partition.name}: rows moved while its pages were read, so the next run reads that part again.")
         if stream.takes_repeats:  # only this pass counts, or a row that changes back would be taken for a repeat
             self._store.forget_seen(partition, lambda mark: cursor.overlaps(mark, partition))
         self._store.close(partition, lambda mark: cursor.remembers(mark, position))
 
+    def _split(self, partition: Partition, halves: list[Partition]) -> None:
+        self._store.fail(partition, None)
+        if not halves:
+            self._store.fail(
+                partition, "a rule says `split`, and its window is only a second long. Narrow the request."
+            )
+            return
+        self._store.close(partition, lambda mark: True)  # the halves must not take in its rows again
+        self._store.add(halves, True)
+
     def _fail(self, partition: Partition, error: Exception) -> None:
         self._has_discarded = True
+        stream = self._streams[partition.stream]
+        if isinstance(error, WindowTooLarge):
+            self._split(partition, stream.cursor.halves(partition))
+            return
         if isinstance(error, TokenRefused):
+            if stream.sieve:
+                stream.sieve.forget()
             self._store.fail(partition, None)  # an error can be of both kinds: it fails now, and later starts afresh
         if isinstance(error, ReadError | RowError):
             self._store.fail(partition, str(error))

@@ -12,8 +12,11 @@ TICK_SECONDS = 0.025
 
 
 def entry_for(blocks: Iterable[Block], now: float) -> Entry:
-    """Accounts for loaded blocks. Intake puts the rows that it refused in blocks of their own."""
-    entry = Entry(now)
+    return accounting(blocks, Entry(now))
+
+
+def accounting(blocks: Iterable[Block], entry: Entry) -> Entry:
+    """Adds loaded blocks to the entry. Intake puts the rows that it refused in blocks of their own."""
     for block in blocks:
         if block.histories:
             entry.results += [
@@ -22,6 +25,8 @@ def entry_for(blocks: Iterable[Block], now: float) -> Entry:
                 if row.history.verdict
             ]
         else:
+            rows, replaced = entry.loads.get(block.stream, (0, 0))
+            entry.loads[block.stream] = rows + block.size, replaced + block.replaced
             entry.loaded += block.size
             entry.receipts += [block.receipt] if block.receipt else []
     return entry

@@ -16,6 +16,7 @@ from rowferry.core.recovery import in_doubt
 from rowferry.core.retry import Policy
 from rowferry.core.rows import UNKNOWN, Unit, Verdict
 from rowferry.core.wire import Grant, NoReply, Reply, Request, origin_of
+from rowferry.http import kept
 from rowferry.http.judge import (
     MAX_ERROR_LENGTH,
     REDIRECT,
@@ -32,6 +33,7 @@ from rowferry.http.oauth2 import OAuth2, Vault
 MAX_REDIRECTS = 10
 MAX_FREE_RETRIES = 20
 SHORTEST_TOKEN = 8
+SHOWN_REASON = 200
 
 
 class Transport(Protocol):
@@ -44,6 +46,10 @@ class Masker(Protocol):
     def mask_credentials(self, text: str) -> str: ...
 
     def add(self, label: str, value: str) -> None: ...
+
+    def conceal(self, json_text: str) -> str: ...
+
+    def reveal(self, text: str) -> str: ...
 
 
 class _Course(Struct):
@@ -74,6 +80,7 @@ class Caller:
         self._send, self._secrets, self._vault = transport.send, secrets, vault
         self._meter, self._chance = meter, chance
         self.on_trouble: Callable[[str], None] | None = None
+        self.say: Callable[[str], None] = lambda text: None
         self._tokens: dict[Grant, OAuth2] = {}
         self._asking_for_token = asyncio.Lock()
 
@@ -112,6 +119,8 @@ class Caller:
     ) -> Reply | Refusal:
         """On success `names` holds the reply. A request that is not `trusted` goes to another origin, with no token."""
         gate = (trusted and endpoint.gate) or self.gate(endpoint, request.url)
+        if unit.progress.reply and (judged := await self._judge_again(endpoint, request, names, unit, journal, gate)):
+            return judged
         monotonic, meter, course = self.clock.monotonic, self._meter, None
         while True:
             outgoing = request
@@ -124,7 +133,7 @@ class Caller:
             unit.active = unit.in_flight = True
             sent_at = monotonic()
             try:
-                reply = await self._send(outgoing, "body" in endpoint.reply_names)
+                reply = await self._send(outgoing, True)
             except NoReply as error:
                 trouble: Trouble | None = without_reply(error)
             else:
@@ -142,6 +151,29 @@ class Caller:
                 return refusal
             if course.request is not request:
                 request, trusted, gate = course.request, course.trusted, self.gate(endpoint, course.request.url)
+
+    def keep(self, reply: Reply) -> bytes:
+        return kept.packed(reply, self._secrets.conceal)
+
+    async def _judge_again(
+        self,
+        endpoint: Endpoint,
+        request: Request,
+        names: dict[str, Any],
+        unit: Unit,
+        journal: Journal | None,
+        gate: Gate,
+    ) -> Reply | Refusal | None:
+        """The unit's kept reply stands in for an attempt. None if the job now says that a real one is to follow."""
+        reply = kept.unpacked(unit.progress.reply, request.url, self._secrets.reveal)
+        unit.progress = replace(unit.progress, reply=b"", doubt_since=None)
+        unit.intent = False
+        names["status"] = reply.status
+        trouble = judge(endpoint, request, reply, names, unit, self.policy, self.clock)
+        if trouble is None:
+            return reply
+        course = _Course(request, trusted=True)
+        return await self._go_on(trouble, course, endpoint, request, gate, self.clock.monotonic(), unit, journal)
 
     async def back_off(self, unit: Unit, failures: int, at_least: float = 0) -> None:
         if at_least > LONGEST_WAIT_SECONDS:
@@ -176,9 +208,9 @@ class Caller:
 
     def _key_expired(self, endpoint: Endpoint, unit: Unit) -> Refusal | None:
         age = self.clock.wall() - (unit.progress.doubt_since or 0)
-        if endpoint.risk != retry.KEYED or age < retry.KEY_LIFETIME_SECONDS:
+        if endpoint.risk != retry.KEYED or age < endpoint.key_lasts_seconds:
             return None
-        why = "An earlier attempt may have been applied, and its idempotency key is over 24 hours old."
+        why = "An earlier attempt may have been applied, and its key is older than `idempotency_key_lasts`."
         return Refusal(Verdict(UNKNOWN, "interrupted", why), retry.MAYBE_APPLIED)
 
     async def _go_on(
@@ -219,10 +251,18 @@ class Caller:
         if journal:
             journal.note(unit)
         if action == retry.THROTTLE and reply:
+            self._pass_on_reason(gate, trouble)
             self.throttle(gate, sent_at, reply, trouble.wait, unit)
         elif may_repeat and not is_free:
             await self.back_off(unit, course.failures, trouble.wait or 0)
         return None
+
+    def _pass_on_reason(self, gate: Gate, trouble: Trouble) -> None:
+        """A 429 can mean that the credit is spent, which no wait will mend."""
+        words = " ".join(self.error_text(trouble.error).split())[:SHOWN_REASON]
+        if not gate.reason and trouble.reply and trouble.reply.body.strip(b"{} \r\n"):
+            self.say(f"The server asks us to wait. It says: {words}")
+            gate.reason = words
 
     def _report(self, trouble: Trouble, sent: Request, unit: Unit) -> None:
         if self.on_trouble:
@@ -252,6 +292,10 @@ class Caller:
         if not course.trusted:
             course.request = self.for_stranger(course.request)
         return course.redirects <= MAX_REDIRECTS
+
+    def holds_credential(self, request: Request) -> bool:
+        text = " ".join([request.url, *request.headers.values(), (request.body or b"").decode(errors="replace")])
+        return self._secrets.mask_credentials(text) != text
 
     def for_stranger(self, request: Request) -> Request:
         """The request as it may go to an origin that the job did not name."""

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from rowferry.core import retry, wire
 from rowferry.core.errors import RowError
 from rowferry.core.protocols import Clock
-from rowferry.core.rate_headers import retry_after
+from rowferry.core.rate_headers import is_quota_spent, retry_after
 from rowferry.core.retry import Policy, Rule
 from rowferry.core.rows import FAILED, SKIPPED, UNKNOWN, Outcome, Unit, Verdict
 from rowferry.core.wire import NoReply, Reply, Request
+from rowferry.http.hidden_errors import error_in, in_words
 from rowferry.http.limiter import Gate
 from rowferry.http.oauth2 import OAuth2
 from rowferry.http.reply import fill_names, text_of
@@ -39,12 +40,17 @@ class Endpoint(Struct, kw_only=True):
     check: Callable[[dict[str, Any]], str | None] | None = None
     """Says what is wrong with a reply that claims success, so that it is tried again."""
     credential_headers: Sequence[str] = ()
+    error_fields: Collection[str] = ()
+    """Those of ERROR_FIELDS that the job leaves unread, and that would so go unnoticed."""
+    key_lasts_seconds: float = 0
 
 
 class Refusal(Struct):
     verdict: Verdict
     action: str
     by_rule: bool = False
+    reply: Reply | None = None
+    """The reply, if it is the job that failed to make sense of it."""
 
 
 class Trouble(Struct):
@@ -80,14 +86,28 @@ def judge(
         if 200 <= status < 300:  # any other status speaks for itself
             return Trouble(retry.MAYBE_APPLIED, "rule_error", rule_fault.strip(), reply)
     if 200 <= status < 300 and status not in policy.statuses:
+        if endpoint.error_fields and (field := _hidden_error(endpoint, request, reply, names)):
+            return Trouble(retry.UNJUDGED, "bad_reply", in_words(field, endpoint.name, _describe(reply)), reply)
         fault = endpoint.check and endpoint.check(names)
-        return Trouble(retry.RETRY, "bad_reply", fault, reply) if fault else None
+        return Trouble(retry.DOUBT, "bad_reply", fault, reply) if fault else None
     if status == 404 and request.method == "DELETE" and unit.progress.doubt_since is not None:
         return None
     wait = retry_after(reply.headers, clock.wall())
     action = policy.for_status(status, wait is not None)
+    if status == 403 and (wait is not None or is_quota_spent(reply.headers, clock.wall())):
+        action = retry.THROTTLE
+    elif status == 409 and endpoint.risk == retry.KEYED and unit.progress.doubt_since is not None:
+        action = retry.DOUBT  # the attempt that is in doubt may still be at work under this key
     wait = wait if policy.respect_retry_after and action != retry.THROTTLE else None
     return Trouble(action, retry.classify(status), rule_fault + _describe(reply), reply, wait)
+
+
+def _hidden_error(endpoint: Endpoint, request: Request, reply: Reply, names: dict[str, Any]) -> str | None:
+    if "body" in endpoint.reply_names:  # it is parsed already, so a large one need not be searched
+        body = names["body"]
+        if type(body) is not dict or body.keys().isdisjoint(endpoint.error_fields):
+            return None
+    return error_in(request, reply, endpoint.error_fields)
 
 
 def _is_cut_off(reply: Reply, names: dict[str, Any]) -> bool:
@@ -109,6 +129,8 @@ def refusal_for(trouble: Trouble, endpoint: Endpoint, unit: Unit, masked_error: 
     outcome: Outcome = SKIPPED if action == retry.SKIP else FAILED
     if outcome == FAILED and unit.progress.doubt_since is not None and endpoint.risk != retry.IDEMPOTENT:
         outcome, action = UNKNOWN, retry.MAYBE_APPLIED
+    elif trouble.by_rule and action == retry.MAYBE_APPLIED:
+        outcome = UNKNOWN
     status = trouble.reply.status if trouble.reply else None
     if trouble.action == retry.DOUBT and endpoint.risk == retry.UNSAFE:
         advice = _REPEAT_ADVICE + (
@@ -116,7 +138,10 @@ def refusal_for(trouble: Trouble, endpoint: Endpoint, unit: Unit, masked_error: 
         )
     error = masked_error[: MAX_ERROR_LENGTH - len(advice)] + advice
     retryable = trouble.action in (retry.RETRY, retry.DOUBT)
-    return Refusal(Verdict(outcome, trouble.classification, error, status, retryable), action, trouble.by_rule)
+    refusal = Refusal(Verdict(outcome, trouble.classification, error, status, retryable), action, trouble.by_rule)
+    if trouble.action == retry.UNJUDGED or trouble.classification == "rule_error":
+        refusal.action, refusal.reply = trouble.action, trouble.reply
+    return refusal
 
 
 def without_reply(error: NoReply) -> Trouble:

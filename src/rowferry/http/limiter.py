@@ -16,6 +16,7 @@ from rowferry.core.wire import Headers
 
 _TICK_SECONDS = 0.001  # uvloop rounds a shorter delay to none, and would spin
 _LOOKS_PER_SECOND = 200  # replies searched for quota headers while the server has shown none
+_WAITING = "throttled by the server: waiting"
 _SHOWN_SECONDS = 1.0  # how long a wait stays on the progress display
 
 
@@ -47,6 +48,7 @@ class Limiter:
         self._tickets = count()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = inf
+        self._own_pause_ends = -inf
         self._last_wait: tuple[float, Gate] | None = None
 
     def gate(self, origin: str, name: str, per_second: float | None) -> "Gate":
@@ -71,6 +73,15 @@ class Limiter:
         self._throttles[origin].quota_spent(self._monotonic(), seconds)
         self._refresh(self._throttles[origin])
 
+    def slow_down(self, seconds: float) -> None:
+        """A pause of our own, for every origin."""
+        self._own_pause_ends = self._monotonic() + seconds
+        for origin in self._throttles:
+            self.pause(origin, seconds)
+
+    def _is_own_pause(self) -> bool:
+        return self._monotonic() < self._own_pause_ends
+
     def wait_left(self) -> float:
         """The seconds until the slowest queue moves, for a pause or for a rate."""
         now = self._monotonic()
@@ -79,7 +90,8 @@ class Limiter:
     def limiting(self) -> str | None:
         """What holds requests back, as a phrase for the progress display."""
         if pause := self.pause_left():
-            return f"throttled by the server: waiting {ceil(pause)} s"
+            said = next((f" ({gate.reason[:60]})" for gate in self._gates.values() if gate.reason), "")
+            return "pausing after an unknown row" if self._is_own_pause() else f"{_WAITING} {ceil(pause)} s{said}"
         if self._queued:
             return self._queued[0]._reason()
         if self._last_wait and self._monotonic() - self._last_wait[0] < _SHOWN_SECONDS:
@@ -129,6 +141,8 @@ class Gate:
 
     def __init__(self, limiter: Limiter, throttle: Throttle, paces: list[Pace]) -> None:
         self.free = not (paces or throttle.watching)
+        self.reason = ""
+        """What the server said when it first throttled this request."""
         self._limiter = limiter
         self._throttle = throttle
         self._search = throttle.search

@@ -24,6 +24,7 @@ class Identity:
         streams: list[StreamPlan],
         steps: list[RequestPlan],
         output_database: str,
+        reply_columns: list[str],
         new_outline: Callable[[], Outline],
     ) -> None:
         self._spec, self._streams, self._steps = given, streams, steps
@@ -39,7 +40,7 @@ class Identity:
             self.item.add(given.batch.item, ("batch", "item"))
         self.sources = {stream.name: self._outline_source(stream.leaf) for stream in streams}
         """For each stream, what its positions are positions in."""
-        self._rest = self._outline_rest()
+        self._rest = self._outline_rest(reply_columns)
         self.target = self._outline()
         """The name of the output's file or table."""
         if output := given.output:
@@ -126,7 +127,7 @@ class Identity:
             outline.add_expression(incremental.token, (*place, "incremental", "token"))
         return outline
 
-    def _outline_rest(self) -> Outline:
+    def _outline_rest(self, reply_columns: list[str]) -> Outline:
         """What else decides which rows a run has, and what is written for them."""
         outline = self._outline()
         for stream in self._streams:
@@ -140,7 +141,9 @@ class Identity:
                 outline.add_expression(level.spec.key, (*level.place, "key"))
                 outline.add_text(to_json(_how_it_is_read(level)).decode(), level.place)
         if output := self._spec.output:
-            outline.add(output.columns or {}, ("output", "columns"))
+            # A column that reads a reply may be corrected in the middle of a run, as a rule may.
+            columns = {name: node for name, node in (output.columns or {}).items() if name not in reply_columns}
+            outline.add(columns, ("output", "columns"))
             outline.add_text(
                 to_json([output.keep_input, output.table, bool(output.file), output.mode]).decode(), ("output",)
             )

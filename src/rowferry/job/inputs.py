@@ -1,6 +1,8 @@
 """A job's inputs, compiled: each stream as a chain of levels, from the outermost parent to the rows."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -8,12 +10,12 @@ from msgspec.structs import replace
 
 from rowferry.core.credentials import names_credential
 from rowferry.core.cursor import Cursor, TokenCursor, ValueCursor, WindowCursor, rank
-from rowferry.core.errors import ReadError
+from rowferry.core.errors import ReadError, RowError
 from rowferry.core.secrets import Secrets
-from rowferry.core.values import OMIT, Missing, Record
+from rowferry.core.values import OMIT
 from rowferry.job import spec
 from rowferry.job.document import Document
-from rowferry.job.request import REPLY_NAMES, RequestPlan
+from rowferry.job.request import BODY_KINDS, REPLY_NAMES, RequestPlan
 from rowferry.template.compiler import Compiler
 from rowferry.template.expression import Evaluate, Expression, Path, env_names
 from rowferry.template.place import Place
@@ -29,6 +31,7 @@ _BARE_EXPRESSIONS = (
     "next",
     "next_url",
     "while",
+    "total",
     "cursor",
     "token",
     "if",
@@ -61,6 +64,29 @@ def env_names_in(data: Any) -> dict[str, bool]:
 
 def is_credential(place: Place) -> bool:
     return names_credential(next((part for part in reversed(place) if isinstance(part, str)), ""))
+
+
+def is_spliced(parts: list[str | Expression], in_url: bool) -> bool:
+    """Whether a `state` that has no value would take other text with it. In a URL it takes only its parameter."""
+    for at, part in enumerate(parts):
+        if isinstance(part, str) or not _is_left_out_with_state(part):
+            continue
+        before, after = parts[at - 1] if at else "", parts[at + 1] if at + 1 < len(parts) else "&"
+        if in_url:
+            stands_alone = isinstance(before, str) and re.search(r"[?&][^=&]+=$", before) and str(after)[0] == "&"
+        else:
+            stands_alone = len(parts) == 1
+        if not stands_alone or part.text.startswith("Concat("):
+            return True
+    return False
+
+
+def _is_left_out_with_state(part: Expression) -> bool:
+    if "state" not in part.names or "omit" in part.text:
+        return False
+    with suppress(RowError):
+        return part.evaluate(dict.fromkeys(part.names, OMIT)) is OMIT
+    return False
 
 
 class ConnectorPlan:
@@ -108,22 +134,43 @@ class LevelPlan:
             )
         if source.http and (given := source.http.given("when", "until", "name", "idempotency_key")):
             raise self.error(("http", given[0]), "this belongs to requests that send, not to an input.")
-        paginate = source.paginate
+        paginate = source.paging
         self.records = self._of_page(source.records or "body", "records")
-        self.next = self._of_page(paginate and paginate.next, "paginate", "next")
-        self.next_url = self._of_page(paginate and paginate.next_url, "paginate", "next_url")
-        self.more = self._of_page(paginate and paginate.more, "paginate", "while")
+        self.next = self._paging(paginate and paginate.next, "next")
+        self.next_url = self._paging(paginate and paginate.next_url, "next_url")
+        self.more = self._paging(paginate and paginate.more, "while")
+        self.total = self._paging(paginate and paginate.total, "total")
         self.position = self._of_page(incremental and incremental.token, "incremental", "token")
         before = len(self.compilers)
         self.key_expression: Expression | None = None
         self.cursor_expression: Expression | None = None
         if source.key is not None:
             self.key_expression = self._compiler([*ROW_NAMES, *self.names]).bare(source.key, (*place, "key"))
+            if self.key_expression.names.isdisjoint(("row", "row_number", "parent", "window")):
+                raise self.error(("key",), "it is the same for every row. Name what tells them apart, as in row.id.")
         self.key = self.key_expression.evaluate if self.key_expression else None
         self.where = self._of_row(source.where, "where")
         self.row_compilers = self.compilers[before:]
         if self.request and paginate and paginate.next and "page" not in self.request.uses:
             raise self.error(("paginate", "next"), 'the request never uses it. Add "{{ page }}" to its query or body.')
+        if source.http and not (incremental and incremental.window):
+            self._check_no_split(source.http)
+        if source.http and incremental and incremental.start is None:
+            self._check_state_stands_alone(source.http)
+
+    def _check_no_split(self, request: spec.Request) -> None:
+        for index, rule in enumerate(request.rules):
+            if rule.then == "split":
+                raise self.error(("http", "rules", index, "then"), "`split` halves a window. Add `incremental.window`.")
+
+    def _check_state_stands_alone(self, request: spec.Request) -> None:
+        """Until there is a position, a value that holds `state` is left out whole, with any other condition in it."""
+        compiler = self._make([*self.names, "page", "token"], True)
+        written = {key: getattr(request, key) for key in request.given("url", "query", "headers", *BODY_KINDS)}
+        for place, text in leaves(written, ("http",)):
+            if isinstance(text, str) and "state" in text and is_spliced(compiler.parts(text, place), place[1] == "url"):
+                why = "the first run has no `state`, and would leave out all of this text."
+                raise self.error(place, f"{why} Add `incremental.start`, the value to begin with.")
 
     @cached_property
     def parent_identity(self) -> list[Path]:
@@ -158,11 +205,7 @@ class LevelPlan:
         except ReadError as error:
             raise self.error(("incremental", "start"), str(error)) from None
 
-        def values(rows: list[Record]) -> list[Any]:
-            found = [read({"row": row}) for row in rows]
-            return [None if not value and (value == "" or isinstance(value, Missing)) else value for value in found]
-
-        return ValueCursor(values, start, lookback)
+        return ValueCursor(lambda rows: [read({"row": row}) for row in rows], start, lookback)
 
     def _compiler(self, names: Collection[str], lenient: bool = False) -> Compiler:
         self.compilers.append(self._make(names, lenient))
@@ -173,6 +216,13 @@ class LevelPlan:
         if keys != ("records",):
             names.append("records")
         return None if source is None else self._compiler(names).expression(source, (*self.place, *keys))
+
+    def _paging(self, source: Any, key: str) -> Expression | None:
+        if source is None:
+            return None
+        compiler = self._compiler([*self.names, *REPLY_NAMES, "page", "state", "records"])
+        compiler.scope.orders_strictly = True  # or a misspelt bound would end the paging
+        return compiler.bare(source, (*self.place, "paginate", key))
 
     def _of_row(self, source: Any, *keys: str) -> Evaluate | None:
         names = [*ROW_NAMES, *self.names]

@@ -16,7 +16,7 @@ from rowferry.job import spec
 from rowferry.job.document import Document
 from rowferry.job.identity import Identity, address_of
 from rowferry.job.inputs import ROW_NAMES, StreamPlan, env_names_in, plan_streams
-from rowferry.job.outline import Outline
+from rowferry.job.outline import Outline, digest
 from rowferry.job.request import REPLY_NAMES, RequestPlan, compile_rules
 from rowferry.job.state import plan_state
 from rowferry.template.compiler import Compiler
@@ -71,7 +71,9 @@ class Job:
         self._plan_output()
         self.idempotent = all(step.risk == retry.IDEMPOTENT for step in self.steps)
         self.state = plan_state(self.spec.state, self.folder, self._new_compiler(()))
-        self.identity = Identity(self.spec, self.streams, self.steps, self.output_database, self._new_outline)
+        self.identity = Identity(
+            self.spec, self.streams, self.steps, self.output_database, self.reply_columns, self._new_outline
+        )
         for credential in self.identity.credentials:
             self.secrets.add(dotted(credential.place), credential.value)
         if self.spec.state.varies:
@@ -132,6 +134,16 @@ class Job:
         """What a row's key, `where` and output columns read of its partition."""
         leaves = [leaf for compiler in (*plan.leaf.row_compilers, *self.output_compilers) for leaf in compiler.leaves]
         return {path[:2] for leaf in leaves for path in leaf.paths if path[0] in ("parent", "window", "state")}
+
+    @property
+    def reply_columns(self) -> list[str]:
+        """The output's columns that need a reply."""
+        return [name for name in self.columns if name not in self.row_columns] if self.steps else []
+
+    def column_id(self, name: str) -> str:
+        """It changes with what the column reads, and not with its name."""
+        assert self.spec.output and self.spec.output.columns
+        return digest(self.spec.output.columns[name])
 
     def only_reading(self) -> "Job":
         """The same input, with no request and no output."""
@@ -220,6 +232,8 @@ class Job:
         self.column_expressions: dict[str, Expression] = {}
         self.row_columns: set[str] = set()
         """The output's columns that need only the row."""
+        self.strict_columns: dict[str, Evaluate] = {}
+        """The same columns, raising RowError where what they name is missing."""
         self.output_database = ""
         if output is None:
             return
@@ -236,6 +250,7 @@ class Job:
         for name, node in (output.columns or {}).items():
             column = compiler.value(node, ("output", "columns", name))
             self.columns[name], self.column_expressions[name] = column.evaluate, column
+            self.strict_columns[name] = self._new_compiler(names).value(node, ("output", "columns", name)).evaluate
             if column.names.issubset(self._row_names):
                 self.row_columns.add(name)
         if output.database:

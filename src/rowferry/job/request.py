@@ -7,7 +7,7 @@ from typing import Any
 
 from rowferry.core.credentials import names_credential
 from rowferry.core.errors import RowError
-from rowferry.core.retry import IDEMPOTENT, KEYED, UNSAFE, Rule
+from rowferry.core.retry import IDEMPOTENT, KEYED, MAYBE_APPLIED, UNSAFE, Rule
 from rowferry.core.secrets import Secrets
 from rowferry.core.values import OMIT, to_json, to_json_lines, to_text
 from rowferry.core.wire import METHODS, Grant, Request
@@ -19,6 +19,8 @@ from rowferry.template.place import Place, dotted
 
 REPLY_NAMES = frozenset({"status", "headers", "body", "links"})
 MAX_URL = 65_000
+KEY_LASTS = "5m"
+"""How long a server is trusted to remember an idempotency key. Xero forgets after six minutes."""
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _NOT_IN_HEADER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
@@ -49,7 +51,9 @@ def compile_rules(rules: list[spec.Rule], place: Place, make: Callable[[], Compi
             is_duration = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(ms|s|m|h)", source)
             wait = compiler.expression(f"{spec.seconds(source)}" if is_duration else source, (*here, "wait"))
         message = compiler.value(rule.message, (*here, "message")).evaluate if rule.message else None
-        compiled.append(Rule(matches, rule.then, names_status, wait, message))
+        compiled.append(
+            Rule(matches, MAYBE_APPLIED if rule.then == "unknown" else rule.then, names_status, wait, message)
+        )
     return compiled
 
 
@@ -77,6 +81,7 @@ class RequestPlan:
         if request.idempotency_key is not None:
             self._check_header_name(request.idempotency_key, (*place, "idempotency_key"))
             self.risk = KEYED if self.risk == UNSAFE else self.risk
+        self.key_lasts = KEY_LASTS if request.idempotency_key_lasts is None else request.idempotency_key_lasts
         self.per_second = request.rate_limit.per_second if request.rate_limit else None
         self.url = UrlTemplate(compiler, request.url, (*place, "url"), from_replies)
         self._query = self._compile_query()

@@ -10,7 +10,7 @@ Duration = (
 Size = Annotated[int, Meta(gt=0)] | Annotated[str, Meta(pattern=r"^\s*\d{1,18}(\.\d+)?\s*([kKmMgG]i?)?[bB]?\s*$")]
 Rate = Annotated[float, Meta(gt=0, le=1e9)]
 Expression = str | bool | int
-Action = Literal["succeed", "fail", "skip", "retry", "throttle", "split", "stop"]
+Action = Literal["succeed", "fail", "skip", "retry", "throttle", "split", "stop", "unknown"]
 
 SOURCES = ("file", "http", "database", "airbyte")
 
@@ -106,6 +106,7 @@ class Request(Section, kw_only=True):
     auth: Auth | None = None
     idempotent: bool | None = None
     idempotency_key: str | None = None
+    idempotency_key_lasts: Duration | None = None
     rate_limit: RateLimit | None = None
     rules: list[Rule] = []
     name: Annotated[str, Meta(pattern=r"^[A-Za-z_]\w*$")] | None = None
@@ -115,6 +116,8 @@ class Request(Section, kw_only=True):
 
     def __post_init__(self) -> None:
         self.allow_one("json", "form", "ndjson", "body")
+        if self.idempotency_key_lasts is not None and self.idempotency_key is None:
+            raise ValueError("`idempotency_key_lasts` belongs beside `idempotency_key`")
 
 
 class Batch(Section, kw_only=True):
@@ -138,9 +141,13 @@ class Paginate(Section, kw_only=True):
     next: str | None = None
     next_url: str | None = None
     more: Expression | None = field(name="while", default=None)
+    total: str | None = None
+    other_origin: Literal["rewrite", "follow"] | None = None
 
     def __post_init__(self) -> None:
         self.need_one("next", "next_url")
+        if self.other_origin and not self.next_url:
+            raise ValueError("`other_origin` belongs beside `next_url`")
 
 
 class Incremental(Section, kw_only=True):
@@ -192,7 +199,7 @@ class Input(Section, kw_only=True):
     key: str | None = None
     where: Expression | None = None
     records: str | None = None
-    paginate: Paginate | None = None
+    paginate: Paginate | bool | None = None
     each: "list[Any] | Input | None" = None
     incremental: Incremental | None = None
 
@@ -202,8 +209,14 @@ class Input(Section, kw_only=True):
             raise ValueError("`database` and `query` go together; give both")
         if self.http is None and (given := self.given("records", "paginate")):
             raise ValueError(f"`{given[0]}` belongs beside `http`")
+        if self.paginate is True:
+            raise ValueError("`paginate: true` does not say how. Write one such as `paginate: {next_url: links.next}`")
         if self.airbyte and (given := self.given("each", "incremental")):
             raise ValueError(f"a connector does its own slicing and keeps its own state; remove `{given[0]}`")
+
+    @property
+    def paging(self) -> Paginate | None:
+        return self.paginate if isinstance(self.paginate, Paginate) else None
 
 
 class Output(Section, kw_only=True):

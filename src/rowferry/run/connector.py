@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from rowferry.airbyte.connector.progress import ConnectorCursor
 from rowferry.airbyte.connector.source import ConnectorSource
-from rowferry.core.protocols import Level, Screen, Stream
+from rowferry.core.protocols import Level, Screen, Sieve, Stream
 from rowferry.core.reading import Page, Partition
 from rowferry.core.rows import Block
 from rowferry.http.oauth2 import Vault
@@ -26,10 +26,12 @@ class _Naming:
         return self._screen.finish()
 
 
-def connector_stream(job: Job, screen: Screen, vault: Vault, on_stream: Callable[[str, bool], None]) -> Stream:
+def connector_stream(
+    job: Job, screen: Screen, sieve: Sieve | None, vault: Vault, on_stream: Callable[[str, bool], None]
+) -> Stream:
     """`on_stream` hears of each stream, and whether it is incremental, before anything is read."""
     source = ConnectorSource(job, vault, on_stream)
-    return Stream(job.streams[0].name, [Level(source)], ConnectorCursor(), _Naming(screen))
+    return Stream(job.streams[0].name, [Level(source)], ConnectorCursor(), _Naming(screen), sieve=sieve)
 
 
 async def secret_places(job: Job, vault: Vault) -> set[str]:

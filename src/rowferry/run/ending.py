@@ -11,6 +11,7 @@ from rowferry.run.loaders import is_published_whole
 from rowferry.run.monitor import Monitor
 from rowferry.run.options import Options
 from rowferry.run.publish import Publisher
+from rowferry.run.refill import Refill
 from rowferry.run.summary import Summary
 from rowferry.run.takeover import remove_report
 from rowferry.run.workspace import Workspace
@@ -39,7 +40,7 @@ class Ending:
     def end(self) -> Summary:
         run, directory = self._run, self._space.directory_of(self._run)
         try:
-            run.finished = self._catch_up(self._monitor.summary())
+            run.finished = self._catch_up(self._monitor.summary()) and not self._stop.halt_reason
         except (Halt, OSError) as error:
             self._stop.halt(reason_to_halt(error))
         run.state = self._state(self._monitor.summary())
@@ -67,13 +68,23 @@ class Ending:
             Folder(self._store, self._run).fold_journal()
             self._is_folded = True
         has_results = bool(self._job.steps and self._job.spec.output)
+        complaint = self._refill(finished) if has_results else None
         if has_results and self._run.keeps_input:
             self._publisher.note_unsent()
         if self._is_folded and self._has_met_every_row():
             self._store.write(self._forgetting_unmet(summary, finished))
-        if has_results:
+        # A target that cannot update a row must not get one whose column is still to be filled in.
+        if has_results and (self._run.updates_output or not complaint):
             self._publisher.publish_results(finished)
         return finished
+
+    def _refill(self, finished: bool) -> str | None:
+        complaint = Refill(self._job, self._store, self._run).refill(self._options.services.clock.wall())
+        if complaint and finished:
+            self._stop.halt(complaint)
+        elif complaint and not self._stop.halt_reason:  # a later reply may yet have it
+            self._options.on_message(f"So far, {complaint}")
+        return complaint
 
     def _has_nothing_left(self, summary: Summary) -> bool:
         if not self._run.cleared or not self._reading.is_done() or summary.unprocessed:

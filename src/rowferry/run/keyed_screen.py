@@ -118,7 +118,7 @@ class KeyedScreen(SendScreen):
         for index, identity in identities.items():
             earlier = met.get(identity)
             occurrence = self._occurrence(rows, index, earlier, known.get(index))
-            if earlier and self._recall.terms.from_file and not self._recall.terms.idempotent:
+            if earlier and self._is_another_row(earlier, index):
                 self._refuse_repeat(rows, index, earlier, occurrence)
                 met[identity] = earlier._replace(occurrence=occurrence)
                 continue
@@ -130,6 +130,12 @@ class KeyedScreen(SendScreen):
             met[identity] = Meeting(identity, places[index], occurrence, in_this_run)
         self._met.add(list(met.values()))
         self._met.withhold(self._waiting)
+
+    def _is_another_row(self, earlier: Meeting, index: int) -> bool:
+        """Only an API can give one row twice, and changed on the way. A request that is idempotent takes both."""
+        terms = self._recall.terms
+        is_from_query = bool(self._plan.leaf.database) and earlier.request != self._requests[index]
+        return not terms.idempotent and (terms.from_file or is_from_query)
 
     def _occurrence(self, rows: Candidates, index: int, earlier: Meeting | None, known: Known | None) -> int:
         if rows.earlier and rows.earlier[index].retried:

@@ -31,7 +31,7 @@ class LoadScreen(Screen):
         numbered: bool,
     ) -> None:
         """With no `outputs`, the rows go to no file or table of the job's."""
-        super().__init__(job, plan, strict=strict, numbered=numbered)
+        super().__init__(job, plan, recall.proof, strict=strict, numbered=numbered)
         self._recall, self._outputs, self._on_export = recall, outputs, on_export
         self._adds_key = job.key_column(plan) == "_key"
         self._keeps_input = not job.columns or bool(job.spec.output and job.spec.output.keep_input)
@@ -65,6 +65,7 @@ class LoadScreen(Screen):
         records = rows.rows if is_whole else [rows.rows[index] for index in kept]
         as_read = whole.lines if is_whole else b""
         block = Block(stream=rows.stream, size=len(kept), lines=b"", unchanged=len(loaded))
+        block.replaced = len(set(kept).intersection(rows.page.replacing)) if rows.page.replacing else 0
         block.filtered = sum(history is IS_FILTERED for history in rows.histories.values())
         block.lines = (
             to_json_lines([self._shaped[index] for index in kept])

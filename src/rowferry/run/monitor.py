@@ -78,7 +78,17 @@ class Monitor:
             file.write(msgspec.json.encode(sample) + b"\n")
         counts = {
             name: getattr(summary, name)
-            for name in ("unprocessed", "succeeded", "failed", "unknown", "skipped", "attempts", "retried")
+            for name in (
+                "unprocessed",
+                "succeeded",
+                "failed",
+                "unknown",
+                "skipped",
+                "dropped",
+                "replaced",
+                "attempts",
+                "retried",
+            )
         }
         updated_at = from_epoch(sample.at).isoformat(timespec="seconds")
         self._directory.write(

@@ -25,6 +25,7 @@ from rowferry.run.recall import Recall, repeats_so_far
 from rowferry.run.screens import Screens
 from rowferry.run.services import make_caller
 from rowferry.run.streams import make_stream
+from rowferry.state.answers import proven_columns
 from rowferry.state.fold import folded
 from rowferry.state.partitions import Routes, StoredPartitions
 from rowferry.state.reading import Reading
@@ -53,7 +54,7 @@ class Pipeline:
         self.caller = None
         if self.job.steps or any(level.request for stream in self.job.streams for level in stream.levels):
             self.caller = make_caller(self.job, vault, self.meter, options.services, stack)
-            self.caller.on_trouble = options.on_trouble
+            self.caller.on_trouble, self.caller.say = options.on_trouble, options.on_message
         self.repeats = repeats_so_far(store, run)
         self.outputs: OutputState | None = None
         """None where the rows go to no file or table of the job's."""
@@ -158,7 +159,7 @@ class Pipeline:
     async def send(self, has_succeeded: bool) -> None:
         assert self.caller is not None
         kind = BatchSender if self.job.spec.batch else RowSender
-        sender = kind(self.job, self.caller, Breaker(has_succeeded), self.stop)
+        sender = kind(self.job, self.caller, Breaker(has_succeeded), self.stop, proven_columns(self.store))
         await Window(
             self.store.lane,
             sender,
@@ -170,10 +171,6 @@ class Pipeline:
             warn=self.options.on_message,
             limit=self.options.limit,
         ).run()
-        for name in sender.empty_columns():
-            self.options.on_message(
-                f"output.columns.{name} was empty for every row that succeeded. Check its spelling."
-            )
 
     async def load(self) -> None:
         await load(self.store.lane, self._loader(), self.stop, self.clock, self.more_coming)

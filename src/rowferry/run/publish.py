@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 
-from rowferry.api.sender import placeholder
+from msgspec.structs import replace
+
+from rowferry.api.columns import placeholder
 from rowferry.core.errors import InputError
 from rowferry.core.rows import NOT_SENT, SKIPPED, Entry, Result, Row, Verdict, result_of
 from rowferry.core.values import Record, from_json, from_json_lines
-from rowferry.engine.load import entry_for
+from rowferry.engine.load import accounting
 from rowferry.run import targets
 from rowferry.run.claims import Claims
 from rowferry.run.inputs import Inputs
@@ -81,12 +83,10 @@ class Publisher:
 
     def _spooled_lines(self, streams: list[str], entry: Entry) -> Iterator[bytes]:
         """It fills in the entry on its way, anew each time, as some formats read their rows twice."""
-        entry.loaded, entry.results, entry.receipts = 0, [], []
+        entry.loaded, entry.loads, entry.results, entry.receipts = 0, {}, [], []
         for block in blocks_of(self._store, streams):
-            part = entry_for([block], entry.at)
-            entry.loaded += part.loaded
-            entry.results += part.results
-            entry.receipts += [receipt for receipt in part.receipts if receipt.digests or receipt.mended]
+            is_noted = block.receipt and (block.receipt.digests or block.receipt.mended)
+            accounting([block if is_noted else replace(block, receipt=None)], entry)
             if not block.histories:
                 yield block.lines
 

@@ -9,6 +9,7 @@ from rowferry.core.known import KEYLESS, Known
 from rowferry.core.rows import Columns
 from rowferry.run.corrections import Corrections
 from rowferry.run.inputs import Inputs
+from rowferry.run.proof import Proof
 from rowferry.run.screen import Candidates
 from rowferry.run.twins import Twins
 from rowferry.state.aside import Aside
@@ -70,6 +71,7 @@ class Recall:
         self.has_keyless = self.rows.has_any(KEYLESS)
         self.has_aside = not Aside(store.db).is_empty()
         self.column_sets = store.facet("columns", list[Columns]) or []
+        self.proof = Proof(inputs.job, store, write)
         self.twins = Twins(self.rows)
         self.corrections = Corrections(inputs.job, Aside(store.db))
         self._restarts = store.facets("restart ", Restart)

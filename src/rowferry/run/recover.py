@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from rowferry.core.errors import JobError
 from rowferry.core.recovery import INTERRUPTED
 from rowferry.core.retry import IDEMPOTENT
-from rowferry.core.rows import FAILED, SKIPPED, Entry, Result, Row, Verdict, result_of
+from rowferry.core.rows import FAILED, SKIPPED, UNKNOWN, Entry, Result, Row, Verdict, result_of
 from rowferry.engine.load import entry_for, next_blocks
 from rowferry.job.job import Job
 from rowferry.run.loaders import TableLoader
@@ -25,6 +25,7 @@ from rowferry.state.store import Store, saving
 _HALFWAY = Verdict(
     FAILED, "interrupted", "The run ended after a step of this row had been applied, and before the last."
 )
+_NOT_JUDGED = Verdict(UNKNOWN, "bad_reply", "Its reply is kept, and is judged again when a run next has this row.")
 _MUST_GO_AGAIN = Verdict(SKIPPED, "interrupted", "It may or may not have been applied, which does no harm.")
 
 
@@ -70,6 +71,8 @@ def close_books(space: Workspace, run: Run, job: Job | None, now: float) -> None
 
 def _standing(row: Row, risks: Sequence[str]) -> Verdict:
     progress = row.history.progress
+    if progress.has_kept:
+        return _NOT_JUDGED
     if progress.doubt_since is not None and risks[progress.step] != IDEMPOTENT:
         return INTERRUPTED
     return _HALFWAY if progress.applied else _MUST_GO_AGAIN

@@ -78,7 +78,9 @@ class Reentry:
 
     def _reshaping(self, block: Block) -> Iterator[Statement]:
         if block.as_read is None and not block.histories:  # only its shaped rows were kept
-            yield from self._appending([replace(block, numbers=None, filtered=0, unchanged=0)], new_rows=block.size)
+            yield from self._appending(
+                [replace(block, numbers=None, filtered=0, unchanged=0, replaced=0)], new_rows=block.size
+            )
             return
         block.lines = rows_as_read(block)
         yield from self._entering(block.rows(), keep_numbers=False)

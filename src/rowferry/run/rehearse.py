@@ -162,7 +162,9 @@ async def _show_rows(
     inputs: Inputs, screens: Screens, options: Options, show: Callable[[str], None], caller: "_DryCaller"
 ) -> str:
     job = inputs.job
-    sender = (BatchSender if job.spec.batch else RowSender)(job, caller, retry.Breaker(True), Stop())
+    sender = (BatchSender if job.spec.batch else RowSender)(
+        job, caller, retry.Breaker(True), Stop(), list(map(job.column_id, job.columns))
+    )
     waiting: list[Row] = []
     wanted = left_out = 0
     async for block in _blocks(inputs, screens, options.on_message, pack=True):

@@ -127,7 +127,7 @@ def forget_key(job: Job, key: str) -> None:
 
 
 def _forgetting(store: Store, identities: list[tuple[str]]) -> Iterator[Statement]:
-    for table in ("rows", "aside", "outputs"):
+    for table in ("rows", "aside", "outputs", "answers"):
         yield f"DELETE FROM {table} WHERE identity = ?", list(identities)
     run = store.latest_accepted_run()
     if run and not run.finished:

@@ -15,6 +15,7 @@ from rowferry.core.values import Missing, Record, from_json, to_json, to_text
 from rowferry.job.inputs import StreamPlan
 from rowferry.job.job import Job
 from rowferry.job.rehearsal import SOME_TIME
+from rowferry.run.proof import Proof
 from rowferry.template.expression import Names
 
 LISTED_FAULTS = 20
@@ -66,9 +67,9 @@ class Candidates(Struct):
 
 
 class Screen:
-    def __init__(self, job: Job, plan: StreamPlan, *, strict: bool, numbered: bool) -> None:
+    def __init__(self, job: Job, plan: StreamPlan, proof: Proof, *, strict: bool, numbered: bool) -> None:
         """If `strict`, an invalid row refuses the input; else it fails. If `numbered`, the source's numbers count."""
-        self._job, self._plan = job, plan
+        self._job, self._plan, self._proof = job, plan, proof
         self._strict, self._numbered = strict, numbered
         self.packs = True
         """Validation turns this off, and gets blocks that only count their rows."""
@@ -110,15 +111,18 @@ class Screen:
             listed = "\n  ".join(self._faults) + (f"\n  and {more:,} more" if more else "")
             advice = "Correct the input, or use `run --skip-invalid` to fail these rows and go on with the rest."
             raise InputError(f"{count} invalid, so nothing was sent.\n  {listed}\n{advice}")
+        if self._numbered and (complaint := self._proof.complaint()):
+            raise InputError(f"{self._job.name}: {complaint}")
         return ()
 
     def _screen(
         self, rows: Candidates, numbers: list[int] | None, context: bytes, lines: bytes | None, strict: bool
     ) -> list[Block]:
         rows.names |= {"stream": rows.stream, "now": SOME_TIME}
-        self._filter(rows)
-        self._find_keys(rows)
+        _filter(self._plan, rows)
+        _find_keys(self._plan, rows)
         self._examine(rows)
+        self._proof.examine(rows.names, rows.rows, rows.numbers, rows.keys, rows.undecided())
         for index, why in sorted(rows.invalid.items()):
             # A row that the store will number has no place yet but that number.
             error = self._job.secrets.mask(f"{rows.locate(index)}: {why}" if rows.page.lines or numbers else why)[:1000]
@@ -137,34 +141,6 @@ class Screen:
         whole = Block(stream=rows.stream, size=len(rows.rows), lines=lines or b"", context=context, numbers=numbers)
         return self._pack(rows, whole)
 
-    def _filter(self, rows: Candidates) -> None:
-        if where := self._plan.leaf.where:
-            for index, is_wanted in rows.evaluate(rows.undecided(), where).items():
-                if not is_wanted:
-                    rows.histories[index] = IS_FILTERED
-
-    def _find_keys(self, rows: Candidates) -> None:
-        leaf = self._plan.leaf
-        if leaf.key_expression is None or self._copy_keys(rows, leaf.key_expression.only_path):
-            return
-        for index, value in rows.evaluate(rows.undecided(), leaf.key_expression.evaluate).items():
-            rows.keys[index] = key_of(value)
-            if rows.keys[index] is None:
-                rows.invalid[index] = f"its key, {leaf.spec.key}, is empty. Every row needs one."
-
-    def _copy_keys(self, rows: Candidates, path: tuple[str, ...] | None) -> bool:
-        """The usual key is a column of text with no blank in it, which needs no look at each row."""
-        if path is None or len(path) != 2 or path[0] != "row" or rows.histories or rows.invalid:
-            return False
-        try:
-            keys = list(map(itemgetter(path[1]), rows.rows))
-            if not all(map(str.strip, keys)):
-                return False
-        except (KeyError, TypeError):
-            return False
-        rows.keys = keys
-        return True
-
     def _examine(self, rows: Candidates) -> None:
         """Finds the rows that are invalid, and decides the others."""
         raise NotImplementedError
@@ -172,6 +148,51 @@ class Screen:
     def _pack(self, rows: Candidates, whole: Block) -> list[Block]:
         """`whole` is the page as one block. Its `lines` are empty unless the reader had made them."""
         raise NotImplementedError
+
+
+def keys_of(plan: StreamPlan, page: Page, partition: Partition) -> list[Key]:
+    """None for a row that is left out, or whose key cannot be had."""
+    stream, size = page.stream or partition.stream, len(page.rows)
+    names = names_for(partition) | {"stream": stream, "now": SOME_TIME}
+    numbers = page.numbers or range(partition.count - size + 1, partition.count + 1)
+    rows = Candidates(page, stream, names, numbers, [None] * size, invalid=dict(page.faults))
+    _filter(plan, rows)
+    _find_keys(plan, rows)
+    return rows.keys
+
+
+def _filter(plan: StreamPlan, rows: Candidates) -> None:
+    if where := plan.leaf.where:
+        for index, is_wanted in rows.evaluate(rows.undecided(), where).items():
+            if not is_wanted:
+                rows.histories[index] = IS_FILTERED
+
+
+def _find_keys(plan: StreamPlan, rows: Candidates) -> None:
+    leaf = plan.leaf
+    if leaf.key_expression is None or _copy_keys(rows, leaf.key_expression.only_path):
+        return
+    for index, value in rows.evaluate(rows.undecided(), leaf.key_expression.evaluate).items():
+        rows.keys[index] = key_of(value)
+        if rows.keys[index] is None:
+            rows.invalid[index] = f"its key, {leaf.spec.key}, is empty. Every row needs one."
+
+
+def _copy_keys(rows: Candidates, path: tuple[str, ...] | None) -> bool:
+    """The usual key is a column of text with no blank in it, or of small numbers, which needs no look at each row."""
+    if path is None or len(path) != 2 or path[0] != "row" or rows.histories or rows.invalid or not rows.rows:
+        return False
+    try:
+        keys = list(map(itemgetter(path[1]), rows.rows))
+        are_numbers = (
+            set(map(type, keys)) == {int} and key_of(min(keys)) == min(keys) and key_of(max(keys)) == max(keys)
+        )
+        if not (are_numbers or all(map(str.strip, keys))):
+            return False
+    except (KeyError, TypeError):
+        return False
+    rows.keys = keys
+    return True
 
 
 def key_of(value: Any) -> Key:

@@ -19,7 +19,7 @@ from rowferry.run.screen import IS_FILTERED, Candidates, Screen
 
 class SendScreen(Screen):
     def __init__(self, job: Job, plan: StreamPlan, recall: Recall, *, strict: bool, numbered: bool) -> None:
-        super().__init__(job, plan, strict=strict, numbered=numbered)
+        super().__init__(job, plan, recall.proof, strict=strict, numbered=numbered)
         self._recall, self._rehearsal = recall, Rehearsal(job)
         self._has_output = job.spec.output is not None
         self._lists_filtered = not recall.run.is_rerun or recall.run.keeps_input

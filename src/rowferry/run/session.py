@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 
-from rowferry.core.errors import InputError
+from rowferry.core.errors import Halt, InputError
 from rowferry.core.protocols import Stream
 from rowferry.core.rows import SUCCEEDED
 from rowferry.engine.intake import Intake
@@ -20,8 +20,10 @@ from rowferry.run.monitor import Monitor
 from rowferry.run.options import Options
 from rowferry.run.output_state import second_load
 from rowferry.run.pipeline import Pipeline
+from rowferry.run.proof import stored_complaint, unproven_columns
 from rowferry.run.publish import Publisher
 from rowferry.run.reenter import Reentry
+from rowferry.run.streams import sieve_for
 from rowferry.run.summary import Summary
 from rowferry.run.takeover import take_over
 from rowferry.run.workspace import Workspace
@@ -177,7 +179,15 @@ class Session(Pipeline):
     async def _read_waiting(self, intake: Intake, until: float) -> None:
         await intake.run(until)
 
+    async def _wait_for_proof(self) -> None:
+        """Rows wait in the spool until each output column has had a value, so that a corrected job still has them."""
+        while unproven_columns(self.job, self.store) and self.more_coming() and not self.stop.requested:
+            await asyncio.sleep(0.02)
+        if not self.stop.requested and (complaint := stored_complaint(self.job, self.store)):
+            raise Halt(complaint)
+
     async def _deliver(self, has_succeeded: bool) -> None:
+        await self._wait_for_proof()
         if self.job.steps:
             await self.send(has_succeeded)
         elif self.options.loader or not is_published_whole(self.job):
@@ -193,7 +203,8 @@ class Session(Pipeline):
             return super()._stream(plan)
         from rowferry.run.connector import connector_stream
 
-        return connector_stream(self.job, self.screens.of(plan.name), self.space.vault, self._on_connector_stream)
+        screen, sieve = self.screens.of(plan.name), sieve_for(self.inputs, plan)
+        return connector_stream(self.job, screen, sieve, self.space.vault, self._on_connector_stream)
 
     def _on_connector_stream(self, stream: str, is_incremental: bool) -> None:
         """The checks that any other job's streams have had before the run began."""

@@ -137,7 +137,7 @@ class Starter:
             record_unknown(space.store, job.risks, self._now())
         renew = not is_resume and self._inputs.renews
         read = renew or not Reading(space.store.db, run).is_done()
-        if read or options.retry or run.risks != job.risks:
+        if read or options.retry or run.has_output or run.risks != job.risks:
             Folder(space.store, run).fold_journal()
         only_retries = run.finished and bool(options.retry)
         if not only_retries:

@@ -10,7 +10,7 @@ from rowferry.core.errors import JobError
 from rowferry.core.recovery import INTERRUPTED
 from rowferry.core.rows import Entry, Row, result_of
 from rowferry.run.locate import Located
-from rowferry.run.summary import Summary, summarize
+from rowferry.run.summary import Summary, stream_summaries, summarize
 from rowferry.run.workspace import Workspace
 from rowferry.state.ledger import Ledger
 from rowferry.state.reading import Reading
@@ -67,7 +67,7 @@ def status(located: Located) -> Summary:
     if run.state == "running" and not live:
         was_forced = directory.label.is_file() and directory.read_label().get("state") == "forced"
         summary.state, summary.forced, summary.stopped_early = "forced" if was_forced else CRASHED, was_forced, True
-        summary.streams = Reading(space.store.db, run).streams() if run.reads else {}
+        summary.streams = stream_summaries(run, Reading(space.store.db, run), ledger.tally, running=False)
     return summary
 
 

@@ -1,12 +1,14 @@
 """Makes a job's streams as intake reads them: for each, its sources from the outermost parent down."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from rowferry.api.source import ApiSource
 from rowferry.core.cursor import Cursor, ValueCursor
 from rowferry.core.protocols import Level, Screen, Stream
-from rowferry.core.reading import Page, Partition, Source
+from rowferry.core.reading import USUAL_IDS, Page, Partition, Source, id_field
+from rowferry.core.rows import Key
 from rowferry.engine.sources import BlockingSource, ListSource
 from rowferry.files.read import read_files
 from rowferry.http.caller import Caller
@@ -14,9 +16,8 @@ from rowferry.job.inputs import LevelPlan, StreamPlan
 from rowferry.job.job import Fields, fields_of
 from rowferry.run.inputs import Inputs
 from rowferry.run.parents import children_of
-
-USUAL_IDS = ("id", "Id", "ID", "_id", "uuid")
-"""They tell rows apart even where the job does not send them."""
+from rowferry.run.screen import key_of, keys_of
+from rowferry.run.versions import VersionSieve
 
 
 def make_stream(inputs: Inputs, plan: StreamPlan, caller: Caller | None, screen: Screen) -> Stream:
@@ -29,7 +30,33 @@ def make_stream(inputs: Inputs, plan: StreamPlan, caller: Caller | None, screen:
         if job.steps and not (job.keyed or job.idempotent) and incremental.cursor:
             fields = fields_of("row", [*plan.leaf.compilers, *job.request_compilers])
             stream.identity = None if None in fields else sorted({*filter(None, fields), *USUAL_IDS})
+    stream.sieve = sieve_for(inputs, plan)
+    stream.drops_twins = bool(plan.leaf.request and not inputs.replaced) and not _merges(inputs, plan)
     return stream
+
+
+def _merges(inputs: Inputs, plan: StreamPlan) -> bool:
+    """Whether the target holds one row for each key."""
+    return bool(plan.leaf.key and (inputs.job.steps or inputs.job.output_database))
+
+
+def sieve_for(inputs: Inputs, plan: StreamPlan) -> VersionSieve | None:
+    """Only where a key that comes twice can matter, as it costs time for each row."""
+    is_own, merges = not inputs.replaced, _merges(inputs, plan)
+    cursor = plan.cursor if is_own and isinstance(plan.cursor, ValueCursor) else None
+    has_parents = is_own and plan.leaf.spec.each is not None
+    if merges and (cursor or has_parents or not inputs.job.steps):
+        return VersionSieve(partial(keys_of, plan), cursor, merges=True)
+    if cursor and plan.leaf.spec.paging:
+        return VersionSieve(partial(_ids_of, plan), cursor, merges=False)
+    return None
+
+
+def _ids_of(plan: StreamPlan, page: Page, partition: Partition) -> list[Key]:
+    """They need only tell the rows of one partition apart."""
+    field = id_field(page.rows)
+    ids = keys_of(plan, page, partition) if plan.leaf.key else [key_of(row.get(field or "")) for row in page.rows]
+    return [each if each is None else f"{each} {partition.scope}" for each in ids]
 
 
 def _levels(inputs: Inputs, plan: StreamPlan, caller: Caller | None) -> list[Level]:

@@ -5,14 +5,14 @@ from msgspec.structs import replace
 
 from rowferry.core.decide import UNCHANGED
 from rowferry.core.rows import FAILED, SKIPPED, SUCCEEDED, UNKNOWN
-from rowferry.core.tally import Cause, Tally, cause_of
+from rowferry.core.tally import REPLACED, Cause, Tally, cause_of
 from rowferry.state.reading import Reading, StreamSummary
 from rowferry.state.report import RunDirectory
 from rowferry.state.runs import Run
 from rowferry.state.store import Store
 
 
-class Summary(Struct, kw_only=True, omit_defaults=True):
+class Summary(Struct, kw_only=True):
     """The accounting of a whole run, resumes included. `total + unprocessed == input_total`."""
 
     state: str
@@ -21,6 +21,9 @@ class Summary(Struct, kw_only=True, omit_defaults=True):
     failed: int
     unknown: int
     skipped: int
+    dropped: int = 0
+    """Rows that came again, or that lay behind the position."""
+    replaced: int = 0
     unprocessed: int
     input_total: int
     attempts: int
@@ -55,7 +58,7 @@ def summarize(run: Run, store: Store, tally: Tally, directory: RunDirectory) -> 
     reading, counts = Reading(store.db, run), tally.counts
     totals = reading.totals()
     left_out = totals.filtered + totals.unchanged
-    total = sum(counts.values()) + left_out
+    total = sum(counts.values()) + left_out + totals.dropped
     return Summary(
         state=run.state,
         total=total,
@@ -63,8 +66,10 @@ def summarize(run: Run, store: Store, tally: Tally, directory: RunDirectory) -> 
         failed=counts.get(FAILED, 0),
         unknown=counts.get(UNKNOWN, 0),
         skipped=counts.get(SKIPPED, 0) + left_out,
-        unprocessed=totals.records - total,
-        input_total=totals.records,
+        dropped=totals.dropped,
+        replaced=counts.get(REPLACED, 0),
+        unprocessed=totals.records + totals.dropped - total,
+        input_total=totals.records + totals.dropped,
         attempts=tally.attempts,
         retried=tally.retried,
         stopped_early=run.state in ("stopped", "forced", "halted"),
@@ -72,9 +77,20 @@ def summarize(run: Run, store: Store, tally: Tally, directory: RunDirectory) -> 
         resumed=run.resumed,
         run_directory=str(directory.path),
         causes=_causes(tally, totals.unchanged),
-        streams=reading.streams(running=run.state == "running") if run.reads else {},
+        streams=stream_summaries(run, reading, tally, running=run.state == "running"),
         halt_reason=run.halt_reason,
     )
+
+
+def stream_summaries(run: Run, reading: Reading, tally: Tally, running: bool) -> dict[str, StreamSummary]:
+    streams = reading.streams(running) if run.reads or run.names_streams else {}
+    for name, stream in streams.items():
+        counts = tally.by_stream.get(name, {}) if len(streams) > 1 else tally.counts
+        for outcome, count in counts.items():
+            setattr(stream, outcome, getattr(stream, outcome) + count)
+        done = stream.succeeded + stream.failed + stream.unknown + stream.skipped + stream.replaced
+        stream.unprocessed = stream.records - done
+    return streams
 
 
 def _causes(tally: Tally, unchanged: int) -> list[Cause]:

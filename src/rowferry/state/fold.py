@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from rowferry.core.known import Known, after, before_correction, keyed_identity, keyless_identity
-from rowferry.core.rows import FAILED, UNKNOWN, Receipt, Result, Row, troubled
-from rowferry.state import aside, outputs, rows
+from rowferry.core.rows import BAD_COLUMN, FAILED, UNKNOWN, Receipt, Result, Row, troubled
+from rowferry.state import answers, aside, outputs, rows
 from rowferry.state.aside import Aside, AsideRow, Slot
 from rowferry.state.database import Statement
 from rowferry.state.loaded import noting_loaded
@@ -92,6 +92,7 @@ class Folder:
         statements = list(self._remembering(results, identities))
         if self._run.has_output:
             statements += self._changing_outputs(results, identities)
+            statements += self._changing_answers(results, identities)
         statements += [setting(f"filled {target}", self._run.id) for target in {receipt.target for receipt in receipts}]
         for receipt in receipts:
             statements.append(aside.clearing((identity, 0) for identity in receipt.mended))
@@ -155,6 +156,18 @@ class Folder:
         yield aside.clearing(cleared)
         yield from aside.putting_aside(added.values())
 
+    def _changing_answers(self, results: list[Result], identities: list[str]) -> list[Statement]:
+        proofs = answers.proving(column for result in results for column in result.proves)
+        if not (answers.has_answers(self._store.db) or any(result.answer for result in results)):
+            return proofs
+        latest = {
+            slots_of(result, identity)[0]: result
+            for result, identity in zip(results, identities, strict=True)
+            if result.was_sent and (not result.verdict or result.verdict.classification == BAD_COLUMN)
+        }
+        kept = [answers.Kept(slot, self._run.number, result) for slot, result in latest.items() if result.answer]
+        return [*proofs, *answers.replacing_answers(latest, kept)]
+
     def _changing_outputs(self, results: list[Result], identities: list[str]) -> Iterator[Statement]:
         stored = self._outputs.find(self._maybe_known(results, identities))
         gone: set[Slot] = set()
@@ -181,5 +194,7 @@ def _mere_failures(former: Known | None, identity: str) -> list[str]:
 
 def _size_of(results: list[Result]) -> int:
     return sum(
-        len(result.output or b"") + len(result.data or b"") for result in results if result.output or result.data
+        len(result.output or b"") + len(result.data or b"") + len(result.answer)
+        for result in results
+        if result.output or result.data
     )

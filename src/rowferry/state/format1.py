@@ -53,12 +53,13 @@ from rowferry.core.rows import (
     troubled,
 )
 from rowferry.core.secrets import PASSWORD_IN_URL, Secrets
-from rowferry.core.values import Missing, from_json, to_json, to_sorted_json
+from rowferry.core.values import Missing, from_json, from_json_lines, to_json, to_sorted_json
 from rowferry.job import spec
 from rowferry.job.inputs import StreamPlan, leaves
 from rowferry.job.job import Job
 from rowferry.job.request import REPLY_NAMES, RequestPlan
 from rowferry.state import schema
+from rowferry.state.answers import proving
 from rowferry.state.bag import Bag
 from rowferry.state.database import Database, Sqlite, Statement, creating, in_bulk
 from rowferry.state.disk import sync_folder, tail_of
@@ -68,7 +69,7 @@ from rowferry.state.home import FolderHome, Memory
 from rowferry.state.lane import OwnedLane, append_block, pack
 from rowferry.state.ledger import Balance, opening_ledger
 from rowferry.state.loaded import noting_loaded
-from rowferry.state.outputs import OutputRow, replacing
+from rowferry.state.outputs import OutputRow, Outputs, replacing
 from rowferry.state.reading import counting, read_positions, scope_in_run
 from rowferry.state.report import RunDirectory, relative_to, resolved
 from rowferry.state.rows import Rows, remembering
@@ -840,6 +841,7 @@ def adopt(job: Job, store: Store, home: Path) -> None:
         statements += [
             setting("migrated", migrated),
             *_adopting_keys(job, store),
+            *proving(map(job.column_id, _columns_with_values(job, store))),
             *_adopting_outputs(job, store, migrated),
         ]
         statements += [statement for plan in job.streams for statement in _renaming_parents(job, plan, store)]
@@ -852,6 +854,16 @@ def adopt(job: Job, store: Store, home: Path) -> None:
         run.job_fingerprint = job.identity.fingerprint
         statements += [saving(run), setting("adopts", None)]
     store.write(statements)
+
+
+def _columns_with_values(job: Job, store: Store) -> set[str]:
+    """Only the results of requests are on record. Any other column is taken to have had one."""
+    outputs, empty = Outputs(store.db), set(job.reply_columns)
+    for lines in outputs.lines(outputs.streams()):
+        empty -= {name for row in from_json_lines(lines) for name in empty if row.get(name) is not None}
+        if not empty:
+            break
+    return set(job.columns) - empty
 
 
 def _adopting_keys(job: Job, store: Store) -> Iterator[Statement]:

@@ -71,13 +71,13 @@ def append_block(lanes: Sequence[int], block: Block, holder: tuple[str, int, int
                      FROM counters AS own, counters AS rows WHERE own.lane = ? AND rows.lane = -1"""
             yield sql, (part.size, part.stream, block.size, *_packed(part), lane)
         if holder and part.size:
-            sql = "INSERT INTO holds SELECT ?, ?, ?, ?, lane, next - ?, ?, 0, 0 FROM counters WHERE lane = ?"
+            sql = "INSERT INTO holds SELECT ?, ?, ?, ?, lane, next - ?, ?, 0, 0, 0 FROM counters WHERE lane = ?"
             yield sql, (*holder, block.stream, part.size, part.size, lane)
-    if holder and (block.filtered or block.unchanged):
+    if holder and (block.filtered or block.unchanged or block.dropped):
         # These rows are in no lane. They are held only so that discarding the page takes them off the counts.
         yield (
-            "INSERT INTO holds VALUES (?, ?, ?, ?, -1, 0, 0, ?, ?)",
-            (*holder, block.stream, block.filtered, block.unchanged),
+            "INSERT INTO holds VALUES (?, ?, ?, ?, -1, 0, 0, ?, ?, ?)",
+            (*holder, block.stream, block.filtered, block.unchanged, block.dropped),
         )
 
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from rowferry.core.cursor import Position
 from rowferry.core.protocols import Seen
 from rowferry.core.ranges import Ranges
-from rowferry.core.reading import Partition
+from rowferry.core.reading import NEW_PASS, Partition
 from rowferry.core.rows import Block, Columns, joined
 from rowferry.core.secrets import Secrets
 from rowferry.core.values import from_json, to_json
@@ -24,6 +24,9 @@ _SET_POSITION = """INSERT INTO positions VALUES (?, ?) ON CONFLICT (scope) DO UP
                    SET position = CASE WHEN positions.position = ? THEN excluded.position END"""
 _SEE = "INSERT INTO seen (scope, owner, held, mark, digests) VALUES (?, ?, ?, ?, ?)"
 _FIELDS = "rowferry fields"
+
+
+_OF_OTHERS = "(owner = '' OR owner <> ?)"
 
 
 class Routes(Struct):
@@ -85,9 +88,8 @@ class StoredPartitions:
 
     def append(self, partition: Partition, blocks: list[Block], held: bool) -> None:
         for block in blocks:
-            self._changes.append(
-                counting(self._run.number, block.stream, partition.stream, block.size, block.filtered, block.unchanged)
-            )
+            left_out = block.filtered, block.unchanged, block.dropped
+            self._changes.append(counting(self._run.number, block.stream, partition.stream, block.size, *left_out))
         if not held:
             self._pages += blocks
             return
@@ -103,14 +105,17 @@ class StoredPartitions:
     def seen(self, partition: Partition, overlaps: Callable[[Any], bool]) -> Seen:
         # A partition that goes on from a token does not meet its own earlier pages again.
         own = partition.name if partition.token is not None else ""
-        return self._bags(self._seen_scope(partition), own, overlaps)
+        return self._bags(self._seen_scope(partition), _OF_OTHERS, own, overlaps)
+
+    def seen_by(self, partition: Partition) -> Seen:
+        return self._bags(self._seen_scope(partition), "owner = ?", partition.name, lambda mark: True)
 
     def carried(self, stream: str) -> Seen:
-        return self._bags(_carried_scope(self._run, stream), "", lambda mark: True)
+        return self._bags(_carried_scope(self._run, stream), _OF_OTHERS, "", lambda mark: True)
 
-    def _bags(self, scope: str, but_owner: str, overlaps: Callable[[Any], bool]) -> Seen:
+    def _bags(self, scope: str, condition: str, owner: str, overlaps: Callable[[Any], bool]) -> Seen:
         ids: dict[tuple[str, ...], list[int]] = {}
-        for number, mark, fields in self._marks(scope, "(owner = '' OR owner <> ?)", but_owner):
+        for number, mark, fields in self._marks(scope, condition, owner):
             if overlaps(mark):
                 ids.setdefault(tuple(fields), []).append(number)
         return [(list(fields) or None, Bag(self._digests(numbers))) for fields, numbers in ids.items()]
@@ -150,7 +155,7 @@ class StoredPartitions:
         sql = "SELECT state FROM partitions WHERE run = ? AND name = ? AND status <> 'done'"
         found = self._db.read(sql, (self._run.number, name))
         state = self._load(found[0][0]) if found else {}  # if a new owner has finished it, the fence refuses this
-        self._changes.append(self._updating(name, "state = ?, midway = 0", self._dump(state | {"token": None})))
+        self._changes.append(self._updating(name, "state = ?, midway = 0", self._dump(state | NEW_PASS)))
         self._changes.append(("UPDATE seen SET owner = '' WHERE owner = ? AND held = 0", (name,)))
 
     def discard_held(self) -> None:

@@ -17,16 +17,27 @@ _LEFT = "status IN ('waiting', 'failed')"
 class StreamSummary(Struct):
     status: Literal["STARTED", "RUNNING", "COMPLETE", "INCOMPLETE"]
     records: int
+    """The rows that were taken in: all that were read, less those dropped."""
     partitions_left: int = 0
     errors: list[str] = []
     """Why partitions failed: the first few."""
+    read: int = 0
+    """The rows that the source gave. The seven counts below add up to it."""
+    succeeded: int = 0
+    failed: int = 0
+    unknown: int = 0
+    skipped: int = 0
+    dropped: int = 0
+    replaced: int = 0
+    unprocessed: int = 0
 
 
 class Totals(NamedTuple):
     records: int
-    """All the rows that were taken in, those left out included."""
+    """All the rows that were taken in, those filtered and unchanged included."""
     filtered: int
     unchanged: int
+    dropped: int
 
 
 class Reading:
@@ -50,20 +61,22 @@ class Reading:
         return [name for (name,) in self._db.read(sql, (self._run.number,))]
 
     def totals(self) -> Totals:
-        sql = "SELECT sum(records), sum(filtered), sum(unchanged) FROM streams WHERE run = ?"
+        sql = "SELECT sum(records), sum(filtered), sum(unchanged), sum(dropped) FROM streams WHERE run = ?"
         return Totals(*(int(count or 0) for count in self._db.read(sql, (self._run.number,))[0]))
 
     def streams(self, running: bool = False) -> dict[str, StreamSummary]:
-        counts = self._db.read("SELECT name, read_by, records FROM streams WHERE run = ?", (self._run.number,))
+        sql = "SELECT name, read_by, records, filtered + unchanged, dropped FROM streams WHERE run = ?"
+        counts = self._db.read(sql, (self._run.number,))
         sql = f"SELECT stream, status, count(*) FROM partitions WHERE run = ? AND {_LEFT} GROUP BY stream, status"
         left = {(stream, status): count for stream, status, count in self._db.read(sql, (self._run.number,))}
-        carriers = {reader for name, reader, _ in counts if name != reader}
+        carriers = {reader for name, reader, *_ in counts if name != reader}
         summaries = {}
-        for name, reader, records in counts:
+        for name, reader, records, left_out, dropped in counts:
             if name in carriers and not records:  # it only reads for other streams
                 continue
             waiting, failed = left.get((reader, "waiting"), 0), left.get((reader, "failed"), 0)
             summary = StreamSummary("INCOMPLETE" if waiting or failed else "COMPLETE", records, waiting + failed)
+            summary.read, summary.skipped, summary.dropped = records + dropped, left_out, dropped
             if waiting and running:
                 summary.status = "RUNNING" if records else "STARTED"
             if failed:
@@ -72,7 +85,7 @@ class Reading:
         return summaries
 
     def naming_streams(self, names: list[str]) -> Statement:
-        sql = "INSERT INTO streams VALUES (?, ?, ?, 0, 0, 0) ON CONFLICT DO NOTHING"
+        sql = "INSERT INTO streams VALUES (?, ?, ?, 0, 0, 0, 0) ON CONFLICT DO NOTHING"
         return sql, [(self._run.number, name, name) for name in names]
 
     def retrying_partitions(self) -> Statement:
@@ -96,20 +109,22 @@ class Reading:
         return [f"{name}: {error}" for name, error in self._db.read(sql, (self._run.number, stream, SHOWN_ERRORS))]
 
 
-def counting(run: int, stream: str, read_by: str, spooled: int, filtered: int = 0, unchanged: int = 0) -> Statement:
-    sql = """INSERT INTO streams VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (run, name) DO UPDATE SET
+def counting(
+    run: int, stream: str, read_by: str, spooled: int, filtered: int = 0, unchanged: int = 0, dropped: int = 0
+) -> Statement:
+    sql = """INSERT INTO streams VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (run, name) DO UPDATE SET
              records = streams.records + excluded.records, filtered = streams.filtered + excluded.filtered,
-             unchanged = streams.unchanged + excluded.unchanged"""
-    return sql, (run, stream, read_by, spooled + filtered + unchanged, filtered, unchanged)
+             unchanged = streams.unchanged + excluded.unchanged, dropped = streams.dropped + excluded.dropped"""
+    return sql, (run, stream, read_by, spooled + filtered + unchanged, filtered, unchanged, dropped)
 
 
 def discarding_held(db: Database, condition: str = "1 = 1", *values: object) -> Iterator[Statement]:
     """Held rows will be read again, so they leave the spool and the counts."""
-    sql = f"SELECT owner, run, stream, lane, start, size, filtered, unchanged FROM holds WHERE {condition}"
+    sql = f"SELECT owner, run, stream, lane, start, size, filtered, unchanged, dropped FROM holds WHERE {condition}"
     holds = db.read(sql, values)
-    for _, run, stream, lane, start, size, filtered, unchanged in holds:
+    for _, run, stream, lane, start, size, filtered, unchanged, dropped in holds:
         yield "DELETE FROM spool WHERE lane = ? AND start = ?", (lane, start)
-        yield counting(run, stream, stream, -size, -filtered, -unchanged)
+        yield counting(run, stream, stream, -size, -filtered, -unchanged, -dropped)
     for owner in {hold[0] for hold in holds}:
         yield "DELETE FROM holds WHERE owner = ?", (owner,)
         yield "DELETE FROM seen WHERE owner = ? AND held = 1", (owner,)

@@ -24,6 +24,9 @@ CREATE TABLE outputs (
 );
 CREATE INDEX outputs_by_place ON outputs (place_run, place_number, version);
 CREATE INDEX outputs_by_version ON outputs (version);
+CREATE TABLE answers (
+    identity {identity}, occurrence BIGINT, run BIGINT, result {blob}, PRIMARY KEY (identity, occurrence)
+);
 CREATE TABLE loaded (id {serial}, target TEXT, run BIGINT, columns TEXT, digests {blob});
 CREATE INDEX loaded_by_target ON loaded (target, id);
 
@@ -32,7 +35,8 @@ CREATE TABLE seen (id {serial}, scope TEXT NOT NULL, owner TEXT NOT NULL, held I
 CREATE INDEX seen_by_scope ON seen (scope);
 CREATE INDEX seen_by_owner ON seen (owner, held);
 CREATE TABLE streams (
-    run BIGINT, name TEXT, read_by TEXT, records BIGINT, filtered BIGINT, unchanged BIGINT, PRIMARY KEY (run, name)
+    run BIGINT, name TEXT, read_by TEXT, records BIGINT, filtered BIGINT, unchanged BIGINT, dropped BIGINT,
+    PRIMARY KEY (run, name)
 );
 CREATE TABLE partitions (
     id {serial}, run BIGINT, name TEXT, stream TEXT, lane INTEGER, leaf INTEGER, status TEXT, midway INTEGER,
@@ -48,7 +52,7 @@ CREATE TABLE spool (
 );
 CREATE TABLE holds (
     owner TEXT, reader INTEGER, run BIGINT, stream TEXT, lane INTEGER, start BIGINT, size INTEGER, filtered INTEGER,
-    unchanged INTEGER
+    unchanged INTEGER, dropped INTEGER
 );
 CREATE TABLE journal (lane INTEGER, id BIGINT, highest BIGINT, troubled INTEGER, entry {blob}, PRIMARY KEY (lane, id));
 
@@ -70,6 +74,7 @@ KEYS = {
     "rows": "identity",
     "aside": "identity, occurrence",
     "outputs": "identity, occurrence",
+    "answers": "identity, occurrence",
     "loaded": "id",
     "positions": "scope",
     "seen": "id",

@@ -188,6 +188,13 @@ def split(value: Any, separator: str = ",") -> list[str]:
     return [part for piece in to_text(value).split(separator) if (part := piece.strip())]
 
 
+def keyed_rows(value: Any, name: str = "id") -> list[Any]:
+    """An object whose keys are ids, as a list of rows that each hold their key under `name`."""
+    if not isinstance(value, dict):
+        return list(value)  # some servers write an empty object as []
+    return [{name: key} | (row if isinstance(row, dict) else {"value": row}) for key, row in value.items()]
+
+
 def from_json(value: Any) -> Any:
     if not isinstance(value, str):
         return value
@@ -214,6 +221,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "epoch": epoch,
     "strftime": strftime,
     "split": split,
+    "keyed_rows": keyed_rows,
     "from_json": from_json,
     "string": to_text,
     "md5": lambda value: hashlib.md5(to_text(value).encode(), usedforsecurity=False).hexdigest(),

@@ -107,6 +107,8 @@ class Scope:
         self.names = {*(names or ()), "now"}
         self._allows_any = names is None
         self.env = env
+        self.orders_strictly = False
+        """Whether `<` or `>` with a missing value is an error, and not just false."""
 
     def check(self, name: str) -> None:
         if name not in self.names and not self._allows_any:

@@ -101,6 +101,14 @@ class _Rewriter(NodeTransformer):
         node.expr2 = node.expr2 or self.no_else
         return self.generic_visit(node)
 
+    def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
+        self.generic_visit(node)
+        if self.scope.orders_strictly and any(each.op in ("lt", "lteq", "gt", "gteq") for each in node.ops):
+            node.expr = _filtered(node.expr, "_present")
+            for operand in node.ops:
+                operand.expr = _filtered(operand.expr, "_present")
+        return node
+
     def visit_Concat(self, node: nodes.Concat) -> nodes.Expr:
         return _filtered(nodes.List([self.visit(part) for part in node.nodes]), "_concatenate")
 

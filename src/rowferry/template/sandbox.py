@@ -180,6 +180,14 @@ def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
     return default_value if isinstance(value, Missing) or (boolean and not value) else value
 
 
+def _present(value: Any) -> Any:
+    if value is OMIT:
+        raise RowError("a value that is compared has none yet. Write `(page or 1)`.")
+    if isinstance(value, Missing):
+        raise RowError(f"there is no '{value.missing_name}' to compare. Check its spelling, or add `| default(0)`.")
+    return value
+
+
 def _concatenate(parts: list[Any]) -> Any:
     for part in parts:
         if isinstance(part, Missing):
@@ -242,6 +250,7 @@ def _make_environment() -> ImmutableSandboxedEnvironment:
         "_attribute": attribute,
         "_method": method,
         "_decimal": exact_number,
+        "_present": _present,
         "_concatenate": _concatenate,
         "_without_omitted": _without_omitted,
     }
