@@ -336,4 +336,4 @@ def test_a_refusals_body_is_kept_however_fast_the_server_has_been(work, nginx):
     assert [(line["row_number"], line["error"]) for line in work.results() if not line["success"]] == [
         (2501, "no such plan")
     ]
-    assert len({line["connection"] for line in server.log()}) < 100  # unread bodies do not cost their connections
+    assert len({line["connection"] for line in server.log()}) < 100

@@ -38,12 +38,12 @@ def make_caller(job: Job, vault: Vault, meter: Meter, services: Services, closin
         from rowferry.http.client import Client, Settings
 
         timeout, tls = execution.timeout, execution.tls
-        waits = [spec.seconds(getattr(timeout, name)) for name in timeout.__struct_fields__]
+        connect, read, write, pool = (spec.seconds(getattr(timeout, name)) for name in timeout.__struct_fields__)
         files = [
             job.folder / name if name else None
             for name in map(job.fixed_text, (tls.ca_file, tls.cert_file, tls.key_file))
         ]
-        transport = Client(Settings(waits[0], waits[1], sum(waits), *files))
+        transport = Client(Settings(connect, read, write, connect + read + write + pool, *files))
         closing.callback(transport.close)
     per_second = execution.rate_limit.per_second if execution.rate_limit else None
     respect = job.spec.retry.respect_retry_after
