@@ -14,6 +14,9 @@ request:
   rules:
     - if: status == 400 # one invalid contact refuses all: halve the batch until it stands alone
       then: split
+    - if: status == 423 # the records are locked for a moment, and nothing was written
+      then: throttle
+      wait: 2
 
 batch:
   size: 100

@@ -14,6 +14,9 @@ steps:
     json:
       filter: {property: SKU, title: {equals: {from: sku}}}
     idempotent: true # a POST, but it only reads
+    rules: &busy
+      - if: status == 529 # Notion is overloaded, and has not taken the request
+        then: throttle
 
   - when: find.results
     method: PATCH
@@ -24,6 +27,7 @@ steps:
       properties:
         Stock: &stock {number: "{{ row.qty | int }}"}
     idempotent: true
+    rules: *busy
 
   - when: not find.results
     url: https://api.notion.com/v1/pages
@@ -34,6 +38,7 @@ steps:
       properties:
         SKU: {title: [{text: {content: {from: sku}}}]}
         Stock: *stock
+    rules: *busy
 
 execution:
   rate_limit: {requests_per_second: 3} # counts every step

@@ -273,3 +273,25 @@ def test_salesforce_accounts_reach_airtable_through_an_expiry_and_a_penalty(work
         run(work, 0)
         assert airtable.names == {account["Id"]: account["Name"] for account in accounts}
         assert airtable.written[24:] == ["001013", "001003"]
+
+
+@pytest.mark.parametrize("example", ["shipped"], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "status", "make_vendor"),
+    [
+        ("hubspot-upsert", 423, lambda: targets.HubSpot(conflicts=set())),
+        ("notion-upsert", 529, lambda: targets.Notion({"0002": 99})),
+    ],
+)
+def test_a_busy_vendor_is_waited_for_at_every_step(work, api, example, name, status, make_vendor):
+    example(name)
+    vendor, refused = make_vendor(), set()
+
+    def busy_once(request):
+        if (request.method, request.path) in refused:
+            return vendor(request)
+        refused.add((request.method, request.path))
+        return status
+
+    api.handler = busy_once
+    run(work, 0)

@@ -11,7 +11,7 @@ from itertools import count
 from math import ceil, inf
 
 from rowferry.core.rate import LONGEST_WAIT_SECONDS, Pace, Throttle
-from rowferry.core.rate_headers import quota_header, quota_wait, retry_after
+from rowferry.core.rate_headers import QUOTA_HEADERS, quota_headers, quota_wait, retry_after
 from rowferry.core.wire import Headers
 
 _TICK_SECONDS = 0.001  # uvloop rounds a shorter delay to none, and would spin
@@ -89,8 +89,8 @@ class Limiter:
     def _named_wait(self, headers: Headers, rule_wait: float | None) -> float:
         wall_now = self._wall()
         wait = retry_after(headers, wall_now) if self._respect_retry_after else None
-        if wait is None and (name := quota_header(headers)):
-            wait = quota_wait(headers, name, wall_now)
+        if wait is None:
+            wait = quota_wait(headers, QUOTA_HEADERS, wall_now)
         return max(wait or 0.0, rule_wait or 0.0)
 
     def _refresh(self, throttle: Throttle) -> None:
@@ -135,7 +135,7 @@ class Gate:
         self._paces = paces
         self._queue: deque[tuple[int, asyncio.Future[None]]] = deque()
         self._refused_task: object = None
-        self._quota_header: str | None = None
+        self._quota_headers: list[str] = []
         self._looks_left = 0
         self._looks_renew_at = -inf
 
@@ -180,15 +180,15 @@ class Gate:
             limiter._grant()
 
     def _read_quota(self, sent_at: float, headers: Headers) -> None:
-        if self._quota_header is None:
+        if not self._quota_headers:
             if sent_at >= self._looks_renew_at:
                 self._looks_left, self._looks_renew_at = _LOOKS_PER_SECOND, sent_at + 1
-            self._quota_header = quota_header(headers)
-            if self._quota_header is None:
+            self._quota_headers = quota_headers(headers)
+            if not self._quota_headers:
                 self._looks_left -= 1
                 return
         limiter = self._limiter
-        wait = quota_wait(headers, self._quota_header, limiter._wall())
+        wait = quota_wait(headers, self._quota_headers, limiter._wall())
         # This reply must still be recorded, so halting for a very long wait is left to the next refusal.
         if wait and wait <= LONGEST_WAIT_SECONDS:
             self._throttle.quota_spent(limiter._monotonic(), wait)

@@ -12,6 +12,9 @@ from rowferry.core.errors import Halt
 from rowferry.core.protocols import Clock
 from rowferry.core.wire import Grant, Request
 
+SHORTEST_GRACE_SECONDS = 0.1
+LONGEST_GRACE_SECONDS = 60
+
 
 class Vault(Protocol):
     def load(self, grant: Grant) -> str | None: ...
@@ -41,6 +44,7 @@ class OAuth2:
         self.reply: dict[str, Any] = {}
         self._header = ""
         self._renew_at = -math.inf
+        self._grace_seconds = SHORTEST_GRACE_SECONDS
         self._fetching: asyncio.Task[None] | None = None
 
     async def header(self) -> str:
@@ -84,8 +88,16 @@ class OAuth2:
             raise Halt("the access_token from token_url is empty, or cannot stand in a header.")
         self.reply, self._header, self._renew_at = reply, f"Bearer {token}", math.inf
         with suppress(KeyError, TypeError, ValueError, OverflowError):
-            if (lifetime := float(reply["expires_in"])) > 0:
-                self._renew_at = asked_at + lifetime - min(60, lifetime / 3)
+            self._plan_renewal(asked_at, float(reply["expires_in"]))
+
+    def _plan_renewal(self, asked_at: float, lifetime: float) -> None:
+        if lifetime > 0:
+            self._renew_at = asked_at + lifetime - min(60, lifetime / 3)
+            self._grace_seconds = SHORTEST_GRACE_SECONDS
+        elif lifetime == 0:
+            # Some servers mean that the token is in its last second, and others say 0 of every token.
+            self._renew_at = self._clock.monotonic() + self._grace_seconds
+            self._grace_seconds = min(2 * self._grace_seconds, LONGEST_GRACE_SECONDS)
 
     def _token_request(self) -> Request:
         grant = self._grant
