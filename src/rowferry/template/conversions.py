@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
@@ -15,6 +15,7 @@ from rowferry.core.json_limits import TOO_DEEP, is_too_deep
 from rowferry.core.secrets import QUOTED_CHARACTERS
 from rowferry.core.times import EPOCH, parse_time
 from rowferry.core.values import to_text
+from rowferry.template.zones import in_zone, start_of_day, zone_named
 
 EXACT = Context(prec=200, Emax=1000, Emin=-1000)
 MAX_DIGITS = 200
@@ -118,8 +119,25 @@ def _try_format(text: str, pattern: str) -> datetime | None:
         return None
 
 
-def date(value: Any, format: str | None = None) -> str:
+def date(value: Any, format: str | None = None, zone: str | None = None) -> str:
     """The date, with its time if it has one, in ISO 8601. `format` says how the value is written."""
+    text = _iso_text(value, format)
+    if zone is None:
+        return text
+    place = zone_named(zone)
+    if _is_day(text):
+        return text
+    moment = datetime.fromisoformat(text)
+    if format and "%Z" in format and not moment.tzinfo and not parse_time(to_text(value).strip()):
+        moment = moment.replace(tzinfo=UTC)  # strptime drops the name, and only UTC and GMT are let through
+    return in_zone(moment, place).isoformat()
+
+
+def _is_day(iso_text: str) -> bool:
+    return len(iso_text) <= len("2024-03-10")
+
+
+def _iso_text(value: Any, format: str | None) -> str:
     text = to_text(value).strip()
     if format is not None and (moment := _try_format(text, format)):
         if "%Z" in format and not moment.tzinfo and not re.search(r"(UTC|GMT)(?![+-])", text, re.I):
@@ -155,8 +173,22 @@ def _seconds(value: Any) -> int | Decimal:
     return seconds
 
 
+def _is_count(value: Any) -> bool:
+    return not isinstance(value, str) or bool(_PLAIN.fullmatch(value))
+
+
+def _instant_in(value: Any, zone: str) -> datetime:
+    place = zone_named(zone)
+    if _is_count(value):
+        return in_zone(_instant(value), place)
+    text = date(value)
+    if _is_day(text):
+        return start_of_day(datetime.fromisoformat(text), place)
+    return in_zone(datetime.fromisoformat(text), place)
+
+
 def _instant(value: Any) -> datetime:
-    if not isinstance(value, str) or _PLAIN.fullmatch(value):
+    if _is_count(value):
         return EPOCH + timedelta(microseconds=int(EXACT.multiply(_seconds(value), 10**6).to_integral(ROUND_FLOOR)))
     moment = parse_time(date(value))
     assert moment is not None
@@ -169,10 +201,12 @@ def epoch(value: Any) -> int:
     return (_instant(value) - EPOCH) // timedelta(seconds=1)
 
 
-def strftime(value: Any, format: str) -> str:
+def strftime(value: Any, format: str, zone: str | None = None) -> str:
+    moment = _instant(value) if zone is None else _instant_in(value, zone)
     if "%s" in format:  # the system would count from the machine's own zone
-        format = "%%".join(part.replace("%s", str(epoch(value))) for part in format.split("%%"))
-    return _instant(value).strftime(format)
+        seconds = (moment - EPOCH) // timedelta(seconds=1)
+        format = "%%".join(part.replace("%s", str(seconds)) for part in format.split("%%"))
+    return moment.strftime(format)
 
 
 def _size(value: Any, binary: bool = False) -> str:

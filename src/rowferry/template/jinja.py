@@ -8,13 +8,22 @@ from jinja2 import TemplateSyntaxError, meta, nodes
 from jinja2.compiler import CodeGenerator, Frame
 from jinja2.visitor import NodeTransformer
 
-from rowferry.core.errors import nearest
+from rowferry.core.errors import RowError, nearest
 from rowferry.core.values import OMIT
-from rowferry.template import conversions, growth, reads
+from rowferry.template import conversions, growth, reads, zones
 from rowferry.template.expression import BadExpression, Evaluate, Expression, Scope
 from rowferry.template.sandbox import ENV
 
 _CONTEXT = ENV.from_string("").new_context()
+
+
+def _check_zone(zone: nodes.Node | None) -> None:
+    """A zone that is written in the job is looked up before any row is read."""
+    if isinstance(zone, nodes.Const) and zone.value is not None:
+        try:
+            zones.zone_named(zone.value)
+        except RowError as error:
+            raise BadExpression(str(error)) from None
 
 
 def _filtered(node: nodes.Expr, name: str, *arguments: nodes.Expr) -> nodes.Filter:
@@ -87,6 +96,8 @@ class _Rewriter(NodeTransformer):
             if unknown := [str(option.key) for option in node.kwargs if str(option.key) not in known]:
                 advice = "For an empty cell, write `(row.COLUMN or 0) | int`." if "default" in unknown else "Remove it."
                 raise BadExpression(f"`{node.name}` has no option '{unknown[0]}'.{nearest(unknown[0], known)} {advice}")
+            given = dict(zip(known, node.args, strict=False)) | {str(each.key): each.value for each in node.kwargs}
+            _check_zone(given.get("zone"))
         return self._visit_named(node, "filter", ENV.filters)
 
     def visit_Test(self, node: nodes.Test) -> nodes.Node:
