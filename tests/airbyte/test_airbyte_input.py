@@ -356,3 +356,100 @@ def test_a_shared_state_never_moves_on_without_a_failed_stream(connector):
     shared = {"type": "STATE", "state": SHARED}
     connector.run(shared, *records("bad", 1), status("bad", "INCOMPLETE"), *records("users", 1), code=3, **streams)
     assert len(connector.last["catalog"]["streams"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("cursor", "mode"),
+    [
+        ({}, "full_refresh"),
+        ({"source_defined_cursor": True}, "incremental"),
+        ({"default_cursor_field": ["id"]}, "incremental"),
+    ],
+)
+def test_a_stream_with_no_cursor_is_read_whole(connector, cursor, mode):
+    stream = {"name": "users", "supported_sync_modes": ["full_refresh", "incremental"], **cursor}
+    connector.run(*records("users", 1), streams=[stream])
+    assert connector.last["catalog"]["streams"][0]["sync_mode"] == mode
+
+
+def stock(*rows, stream="stock"):
+    fields = ("shop", "sku", "qty")
+    return [
+        {"type": "RECORD", "record": {"stream": stream, "data": dict(zip(fields, row, strict=True))}} for row in rows
+    ]
+
+
+def keyed_by(*paths, name="stock", **more):
+    return {"name": name, "supported_sync_modes": ["full_refresh"], "source_defined_primary_key": paths, **more}
+
+
+def stock_table(work):
+    with closing(sqlite3.connect(work.path / "out.db")) as database:
+        return sorted(database.execute("SELECT * FROM stock"))
+
+
+TO_TABLE = {"database": "sqlite:///out.db"}
+RENAMING = {"a": "{{ row.shop }}", "b": "{{ row.sku }}", "c": "{{ row.qty }}"}
+
+
+@pytest.mark.parametrize(
+    ("key", "output", "expected"),
+    [
+        ([["sku"]], {}, [("y", 1, 8)]),
+        ([["shop"], ["sku"]], {}, [("x", 1, 6), ("y", 1, 8)]),
+        ([["shop"], ["sku"]], {"columns": RENAMING}, [("x", 1, 6), ("y", 1, 8)]),
+        ([["shop"], ["sku"]], {"mode": "replace"}, [("y", 1, 8)]),
+        ([["shop"], ["sku"]], {"mode": "append"}, [("x", 1, 5), ("x", 1, 6), ("y", 1, 7), ("y", 1, 8)]),
+    ],
+)
+def test_a_table_is_upserted_by_the_connectors_primary_key(connector, work, key, output, expected):
+    connector.job({"output": TO_TABLE | output})
+    connector.run(*stock(("x", 1, 5), ("x", 1, 6), ("y", 1, 7)), streams=[keyed_by(*key)])
+    connector.run(*stock(("y", 1, 8)), streams=[keyed_by(*key)])
+    assert stock_table(work) == expected
+
+
+@pytest.mark.parametrize(
+    ("streams", "output"),
+    [
+        pytest.param([keyed_by()], {}, id="none"),
+        pytest.param([keyed_by(["sku", "code"])], {}, id="nested"),
+        pytest.param([keyed_by(["sku"])], {"columns": {"qty": "{{ row.qty }}"}}, id="left out"),
+        pytest.param([keyed_by(["sku"]), keyed_by(["sku"], name="other")], {"table": "stock"}, id="shared table"),
+    ],
+)
+def test_without_a_usable_primary_key_a_second_load_is_asked_about(connector, work, streams, output):
+    connector.job({"output": TO_TABLE | output})
+    connector.run(*stock(("x", 1, 5), ("y", 1, 6)), streams=streams)
+    assert "input.key" in connector.run(*stock(("x", 1, 5)), streams=streams, code=2).err
+    assert len(stock_table(work)) == 2
+
+
+def test_the_jobs_own_key_comes_before_the_connectors(connector, work):
+    source = {"airbyte": {"command": [sys.executable, "-S", "connector.py"]}, "key": "row.shop"}
+    work.job({"input": source, "output": TO_TABLE})
+    connector.run(*stock(("x", 1, 5), ("y", 1, 6)), streams=[keyed_by(["sku"])])
+    assert len(stock_table(work)) == 2
+
+
+def test_a_row_without_its_primary_key_halts(connector):
+    connector.job({"output": TO_TABLE})
+    done = connector.run(*stock(("x", None, 5)), streams=[keyed_by(["shop"], ["sku"])], code=3)
+    assert "no value for 'sku'" in done.err
+
+
+def test_the_primary_key_outlives_a_kill(connector, work):
+    connector.job({"output": TO_TABLE})
+    streams = [keyed_by(["shop"], ["sku"], supported_sync_modes=["incremental"])]
+    connector.run(*stock(("x", 1, 5)), state("stock", 1), streams=streams)
+    with closing(sqlite3.connect(work.path / "out.db")) as database:
+        database.execute("CREATE TRIGGER shut BEFORE INSERT ON stock BEGIN SELECT raise(ABORT, 'shut'); END")
+        connector.run(*stock(("x", 1, 6)), state("stock", 2), HANG, streams=streams, code=3)
+        database.execute("DROP TRIGGER shut")
+    # The row that waits is loaded while the connector has yet to describe its streams.
+    process = connector.start(streams=streams, discover=[HANG], args=("resume",))
+    wait_for(lambda: stock_table(work) == [("x", 1, 6)], 30)
+    process.kill()
+    process.finish()
+    connector.run(*stock(("x", 1, 7), ("y", 1, 1)), state("stock", 3), streams=streams, args=("resume",))
+    assert stock_table(work) == [("x", 1, 7), ("y", 1, 1)]

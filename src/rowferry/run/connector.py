@@ -1,9 +1,9 @@
 """Joins a connector to a run, which learns its streams only when the connector has been asked."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from rowferry.airbyte.connector.progress import ConnectorCursor
-from rowferry.airbyte.connector.source import ConnectorSource
+from rowferry.airbyte.connector.source import ConnectorSource, OnStream
 from rowferry.core.protocols import Level, Screen, Stream
 from rowferry.core.reading import Page, Partition
 from rowferry.core.rows import Block
@@ -26,12 +26,12 @@ class _Naming:
         return self._screen.finish()
 
 
-def connector_stream(job: Job, screen: Screen, vault: Vault, on_stream: Callable[[str, bool], None]) -> Stream:
-    """`on_stream` hears of each stream, and whether it is incremental, before anything is read."""
+def connector_stream(job: Job, screen: Screen, vault: Vault, on_stream: OnStream) -> Stream:
+    """`on_stream` hears of each stream before anything is read."""
     source = ConnectorSource(job, vault, on_stream)
     return Stream(job.streams[0].name, [Level(source)], ConnectorCursor(), _Naming(screen))
 
 
 async def secret_places(job: Job, vault: Vault) -> set[str]:
     """Where the connector's spec says that its config holds a secret."""
-    return await ConnectorSource(job, vault, lambda stream, is_incremental: None).secret_places()
+    return await ConnectorSource(job, vault, lambda stream, is_incremental, key_fields: None).secret_places()

@@ -9,6 +9,7 @@ from rowferry.core.errors import InputError, asking
 from rowferry.job.inputs import StreamPlan
 from rowferry.run import targets
 from rowferry.run.inputs import Inputs
+from rowferry.run.primary_key import primary_key_of
 from rowferry.state.database import Statement
 from rowferry.state.disk import tail_of
 from rowferry.state.facets import Restart, Written
@@ -84,7 +85,7 @@ class OutputState:
         job = self._job
         if not self._is_loaded or job.target_of(stream) != job.target_of(former):
             return False
-        return stream in self._inputs.positioned and not job.key_column(job.plan_of(stream))
+        return stream in self._inputs.positioned and not self._has_key(stream)
 
     def sharing_a_file(self, streams: Collection[str]) -> list[str]:
         """A file that is moved aside takes all its streams' rows with it."""
@@ -106,7 +107,11 @@ class OutputState:
     def is_keyless_table(self, stream: str) -> bool:
         job = self._job
         is_table = self._is_loaded and bool(job.output_database) and targets.mode_of(job) is None
-        return is_table and job.key_column(job.plan_of(stream)) is None
+        return is_table and not self._has_key(stream)
+
+    def _has_key(self, stream: str) -> bool:
+        job = self._job
+        return bool(job.key_column(job.plan_of(stream)) or primary_key_of(job, self._store, stream))
 
     def earlier_loads(self, stream: str) -> Loaded | None:
         """What the stream's target holds from earlier runs, if it would take the same rows again."""

@@ -182,5 +182,5 @@ class Pipeline:
         if self.options.loader:
             return self.options.loader
         if self.job.output_database:
-            return self.stack.enter_context(closing(TableLoader(self.job, self.run.id)))
+            return self.stack.enter_context(closing(TableLoader(self.job, self.store, self.run.id)))
         return StdoutLoader()

@@ -12,6 +12,7 @@ from rowferry.run import targets
 from rowferry.run.claims import Claims
 from rowferry.run.inputs import Inputs
 from rowferry.run.output_state import OutputState, is_intact
+from rowferry.run.primary_key import primary_key_of
 from rowferry.run.publish_file import Publishing, acking_streams, acknowledge, blocks_of, publish_file
 from rowferry.run.wording import short
 from rowferry.run.workspace import Workspace
@@ -98,7 +99,7 @@ class Publisher:
                 f"There are no rows to load, so `output.mode: replace` would empty {job.target_of(stream)}. "
                 f"If that is meant, use `{self._space.command} --allow-deletes`."
             )
-        with closing(targets.open_table(job, stream)) as table:
+        with closing(targets.open_table(job, stream, primary_key_of(job, self._store, stream))) as table:
             table.replace(map(from_json_lines, self._spooled_lines([stream], entry)), f"{self._run.id}/{stream}")
         target = job.target_of(stream)
         forgetting = [setting(f"filled {target}", None), forgetting_loaded(target, self._run.number + 1)]

@@ -85,7 +85,7 @@ def _owned(store: Store, lane: int) -> OwnedLane:
 
 def _ack_loaded_blocks(store: Store, run: Run, job: Job, now: float) -> None:
     """A table commits a block before the journal hears of it."""
-    with closing(TableLoader(job, run.id)) as loader:
+    with closing(TableLoader(job, store, run.id)) as loader:
         for view in store.views():
             if held := [block for block in next_blocks(view) if not block.histories and loader.holds(block)]:
                 deleting = (

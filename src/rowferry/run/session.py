@@ -20,6 +20,7 @@ from rowferry.run.monitor import Monitor
 from rowferry.run.options import Options
 from rowferry.run.output_state import second_load
 from rowferry.run.pipeline import Pipeline
+from rowferry.run.primary_key import keeping_primary_key
 from rowferry.run.publish import Publisher
 from rowferry.run.reenter import Reentry
 from rowferry.run.summary import Summary
@@ -195,11 +196,11 @@ class Session(Pipeline):
 
         return connector_stream(self.job, self.screens.of(plan.name), self.space.vault, self._on_connector_stream)
 
-    def _on_connector_stream(self, stream: str, is_incremental: bool) -> None:
+    def _on_connector_stream(self, stream: str, is_incremental: bool, key_fields: list[str]) -> None:
         """The checks that any other job's streams have had before the run began."""
         if is_incremental:
             self.inputs.incremental_streams.add(stream)
-        self.store.write([setting(f"connector {stream}", is_incremental)])
+        self.store.write([setting(f"connector {stream}", is_incremental), keeping_primary_key(stream, key_fields)])
         if not self.outputs:
             return
         self._target_checks.check_stream(stream, is_incremental)

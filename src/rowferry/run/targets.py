@@ -1,6 +1,7 @@
 """The job's output files and tables: their names, and what can be told of them before a run."""
 
 import os
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -52,7 +53,7 @@ def has_rows(job: Job, stream: str) -> bool:
     return file.is_file() and file.stat().st_size > 0
 
 
-def open_table(job: Job, stream: str) -> "Table":
+def open_table(job: Job, stream: str, primary_key: Sequence[str] = ()) -> "Table":
     from rowferry.sql.key import key_parts
     from rowferry.sql.table import Table
 
@@ -60,7 +61,7 @@ def open_table(job: Job, stream: str) -> "Table":
     assert output is not None
     key = plan.leaf.key_expression
     parts = key_parts(key, job.column_expressions, output.keep_input or not output.columns) if key else []
-    return Table(job.output_database, job.folder, job.output_target(stream), job.key_column(plan), parts)
+    return Table(job.output_database, job.folder, job.output_target(stream), job.key_column(plan), parts, primary_key)
 
 
 class TargetChecks:

@@ -1,7 +1,10 @@
 """Finds the columns of an output that a composite or converted key is made of."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from rowferry.core.values import Record, to_text
+from rowferry.sql.dialect import Unfit
 from rowferry.template.expression import Expression, Term
 
 _CONVERSIONS = ("int", "number", "string", "bool", "date", "epoch")
@@ -32,6 +35,19 @@ def key_parts(key: Expression, columns: dict[str, Expression], keeps_input: bool
         fields = {name: used <= {*filters, *_FOLDS} for name, used in made.items() if filters <= {*used, *_FOLDS}}
         parts.append(KeyPart(fields, [fold for fold in _FOLDS if fold in filters]))
     return parts
+
+
+def last_of_each_primary_key(rows: list[Record], fields: Sequence[str]) -> list[Record]:
+    latest = {}
+    for row in rows:
+        for field in fields:
+            if row.get(field) is None:  # nulls never match, so the row would be added by every run
+                raise Unfit(
+                    f"a row has no value for '{field}', which is in its connector's primary key. "
+                    f"Give the job an `input.key`, or `output.mode: append`. The row: {to_text(row)[:200]}"
+                )
+        latest[tuple(to_text(row[field]) for field in fields)] = row
+    return list(latest.values())
 
 
 def _changing_filters(term: Term) -> set[str]:

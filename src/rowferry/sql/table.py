@@ -14,7 +14,7 @@ from rowferry.core.values import Record, to_text
 from rowferry.files.plain_values import plain_column, row_maker, rows_per_page
 from rowferry.files.write_grid import column_of, field_names, kind_of, texts
 from rowferry.sql.dialect import Column, Database, Key, Unfit, key_list, quote
-from rowferry.sql.key import KeyPart
+from rowferry.sql.key import KeyPart, last_of_each_primary_key
 from rowferry.sql.postgres import Postgres
 from rowferry.sql.sqlite import Sqlite
 
@@ -64,8 +64,20 @@ class Table:
     lacks their field; the user's own columns keep their types and defaults.
     """
 
-    def __init__(self, url: str, base: Path, name: str, key_column: str | None, parts: Sequence[KeyPart] = ()) -> None:
-        """If `key_column` is `_key`, the table may go by the columns of the key's `parts` instead."""
+    def __init__(
+        self,
+        url: str,
+        base: Path,
+        name: str,
+        key_column: str | None,
+        parts: Sequence[KeyPart] = (),
+        primary_key: Sequence[str] = (),
+    ) -> None:
+        """If `key_column` is `_key`, the table may go by the columns of the key's `parts` instead.
+
+        With no `key_column`, it goes by the fields of the source's `primary_key`.
+        """
+        self._primary_key = primary_key
         self._db = _database(url, base)
         self._name = self._given_name = self._legal_name(name)
         self._key_column, self._parts = key_column, parts
@@ -188,6 +200,9 @@ class Table:
             if self._key_column not in (*self._key, *types):
                 for row in rows:
                     del row["_key"]
+        elif self._primary_key:
+            self._key = {field: [] for field in self._primary_key}
+            rows = last_of_each_primary_key(rows, self._primary_key)
         columns = self._columns_for(rows, types)
         if not columns:
             raise Unfit("the rows have no fields. Check `input.records` and `output.columns`.")

@@ -87,11 +87,26 @@ class Described(Struct):
     supported_sync_modes: list[str] | None = None
     source_defined_cursor: bool | None = None
     default_cursor_field: list[str] | None = None
+    source_defined_primary_key: Any = None
+    """A list of paths. One of another shape does not stop the stream from being read."""
+
+    @property
+    def key_fields(self) -> list[str]:
+        """Empty unless each part of the primary key is a field of the record itself."""
+        fields = []
+        paths = self.source_defined_primary_key
+        for path in paths if isinstance(paths, list) else ():
+            match path:
+                case [str(name)]:
+                    fields.append(name)
+                case _:
+                    return []
+        return fields
 
     @property
     def is_incremental(self) -> bool:
         modes = self.supported_sync_modes or ()
-        lacks_cursor = self.source_defined_cursor is False and not self.default_cursor_field
+        lacks_cursor = not (self.source_defined_cursor or self.default_cursor_field)
         return "incremental" in modes and not (lacks_cursor and "full_refresh" in modes)
 
 

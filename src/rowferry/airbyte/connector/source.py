@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,9 @@ from rowferry.template.place import dotted
 
 SHOWN_CHARACTERS = 2000
 KEPT_LINES = 200
+
+OnStream = Callable[[str, bool, list[str]], None]
+"""Takes a stream's name, whether it is incremental, and the fields that tell the rows of its table apart."""
 
 
 class _Call:
@@ -81,8 +84,8 @@ class _Call:
 
 
 class ConnectorSource:
-    def __init__(self, job: Job, vault: Vault, check: Callable[[str, bool], None]) -> None:
-        """`check` hears of each stream, and whether it is incremental, before anything is read."""
+    def __init__(self, job: Job, vault: Vault, check: OnStream) -> None:
+        """`check` hears of each stream before anything is read."""
         plan = job.streams[0].leaf.connector
         assert plan is not None
         self._job, self._plan, self._check = job, plan, check
@@ -130,8 +133,10 @@ class ConnectorSource:
             yield Page(rows=[], message="The connector's config has changed, so this run reads from its start.")
             progress = self._stored(partition.state)
         progress.config = self._config.digest()
+        sharing = self._sharing_a_table(streams)
         for name, (described, _) in streams.items():
-            self._admit(name, described, progress)
+            # A key tells rows apart within one stream only.
+            self._admit(name, described, progress, [] if name in sharing else described.key_fields)
             yield Page(rows=[], stream=name)
         streams = {name: stream for name, stream in streams.items() if name not in self._left_out}
         while left := {name: stream for name, stream in streams.items() if name not in progress.finished}:
@@ -193,14 +198,20 @@ class ConnectorSource:
                 raise JobError(f"input.airbyte.streams: the connector has no stream '{name}'.{hint}")
         return {name: found[name] for name in self._plan.spec.streams or found}
 
-    def _admit(self, name: str, described: Described, progress: Progress) -> None:
+    def _sharing_a_table(self, streams: Collection[str]) -> set[str]:
+        if not self._job.output_database:
+            return set()
+        uses = Counter(map(self._job.target_of, streams))
+        return {name for name in streams if uses[self._job.target_of(name)] > 1}
+
+    def _admit(self, name: str, described: Described, progress: Progress, key_fields: list[str]) -> None:
         incremental = described.is_incremental and not self._plan.spec.full_refresh
         if name in progress.incremental and not incremental:
             raise JobError(
                 f"the stream '{name}' was read incrementally, and would now be read whole. "
                 "Use `run --reread` to start it afresh."
             )
-        self._check(name, incremental)
+        self._check(name, incremental, key_fields)
         if incremental:
             progress.lowest.setdefault(name, None)
             progress.incremental = sorted({*progress.incremental, name})
