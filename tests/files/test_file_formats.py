@@ -161,7 +161,7 @@ def test_files_with_no_rows(save, content, name):
         (CLEAN.encode("utf-16-le").replace(b"\xf6", b"o"), "a.csv", (), "input.encoding"),
         (gzip.compress(CLEAN.encode())[:-9], "a.csv.gz", (), "gzip data is damaged"),
         pytest.param("a,b\n" + "," * 3_000_000, "a.csv", (), "line 2: .*limit of 20,000 cells", id="wide"),
-        (CLEAN, "a.txt", (), "input.format"),
+        (CLEAN, "a.dat", (), "input.format"),
         (b"PK\x03\x04 and no more", "a.xlsx", (), "damaged"),
         (b"PAR1 and no more", "a.parquet", (), "cannot be read as Parquet"),
         ('[{"a":1},\n{"a":2}', "a.json", (), "line 2: .*ends before its array"),
@@ -186,7 +186,7 @@ def test_an_endless_row_is_refused(save, name, start, filler):
 
 def test_settings_settle_what_the_file_does_not_say(save):
     for encoding in ("cp1252", "latin-1", "cp850"):
-        assert rows(save(CLEAN.encode(encoding), "a.txt"), format="csv", encoding=encoding) == PEOPLE
+        assert rows(save(CLEAN.encode(encoding), "a.dat"), format="csv", encoding=encoding) == PEOPLE
     assert rows(save("a,b;c\n1,2;3\n"), delimiter=";") == [{"a,b": "1,2", "c": "3"}]
     for setting in ("format", "encoding", "delimiter"):
         with pytest.raises(JobError, match=f"input.{setting}"):

@@ -273,3 +273,20 @@ def test_a_leading_zero_counts_however_late_it_comes(draft, monkeypatch):
     monkeypatch.setattr("rowferry.init.columns.SAMPLE_CELLS", 10)
     job, told = draft("""curl API/u -d '{"zip": 1}'""", "zip\n" + "12345\n" * 50_000 + "00420\n")
     assert "zip: {from: zip}" in job and "leading 0" in told
+
+
+def test_tls_files_are_carried_over(work, draft, monkeypatch):
+    monkeypatch.chdir(work.path)
+    text, said = draft(f"curl --cacert tls/ca.pem -E me.pem:{SECRET} --key me.key API/x -d age=1")
+    assert re.search(r'tls:\s+ca_file: "?tls/ca.pem"?\s+cert_file: "?me.pem"?\s+key_file: "?me.key', text)
+    assert "the password in --cert" in said
+    assert SECRET not in text + said
+
+
+@pytest.mark.parametrize(("option", "named"), [("-x proxy:8080", "--proxy"), ("-sk", "--insecure"), ("-H @h", "@file")])
+def test_an_option_that_is_left_out_is_named(work, draft, option, named):
+    assert named not in "".join(draft("curl -s API/x -d age=1"))
+    (work.path / "job.yaml").unlink()
+    text, said = draft(f"curl {option} API/x -d age=1")
+    assert named in text
+    assert named in said

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from servers.apps import Datasette, Gitea, Kinto, Localstripe, Meilisearch, OAuthToolkit
-from servers.infrastructure import Nginx, Postgres, Temporal
+from servers.infrastructure import Nginx, PgBouncer, Postgres, Temporal
 
 # Under `--dist loadgroup` a group's tests share one worker, so its servers start once.
 # Servers that one test uses together must be in one group.
@@ -58,6 +58,13 @@ def unique():
 def postgres_url(postgres, unique):
     """The `postgresql://` address of an empty database."""
     return postgres.create_database(unique)
+
+
+@pytest.fixture
+def pooled_url(postgres, postgres_url):
+    """The same database, through PgBouncer."""
+    with PgBouncer(postgres) as pooler:
+        yield postgres_url.replace(f":{postgres.port}/", f":{pooler.port}/")
 
 
 @pytest.fixture

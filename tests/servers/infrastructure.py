@@ -1,4 +1,4 @@
-"""PostgreSQL, Temporal and nginx."""
+"""PostgreSQL, PgBouncer, Temporal and nginx."""
 
 import os
 import signal
@@ -32,6 +32,33 @@ class Postgres(Server):
         return self.execute(
             self.bin / program, "-h", "127.0.0.1", "-p", self.port, "-U", "postgres", *args, check=check
         )
+
+
+class PgBouncer(Server):
+    """Pools by transaction, with one connection to the server, so every client gets the same session."""
+
+    refuses_root = True
+
+    def __init__(self, postgres: Postgres):
+        self._postgres = postgres
+
+    def prepare(self):
+        settings = [
+            "[databases]",
+            f"* = host=127.0.0.1 port={self._postgres.port} user=postgres",
+            "[pgbouncer]",
+            "listen_addr = 127.0.0.1",
+            f"listen_port = {self.port}",
+            "unix_socket_dir =",
+            "auth_type = any",
+            "pool_mode = transaction",
+            "default_pool_size = 1",
+        ]
+        (self.folder / "pgbouncer.ini").write_text("\n".join([*settings, ""]))
+        return [find("pgbouncer", "/usr/sbin", *os.get_exec_path()), "pgbouncer.ini"]
+
+    def ready(self):
+        return _listening(self.port)
 
 
 class Temporal(Server):

@@ -91,6 +91,9 @@ def _next_steps(summary: Summary, subject: Subject) -> list[tuple[str, str]]:
     steps = []
     if summary.stopped_early and subject.was_trial:  # unlike `resume`, it asks if the credentials are others then
         steps.append((f"rowferry run {named}", "send the rest"))
+    elif summary.stopped_early and subject.job_file and any(read.errors for read in summary.streams.values()):
+        # The fault may be in the job, and `resume` refuses one that has been corrected.
+        steps.append((f"rowferry run {named}", "try again, once the cause is corrected"))
     elif summary.stopped_early:
         steps.append((f"rowferry resume {named}", "go on from here"))
     if summary.failed and summary.state != "running":

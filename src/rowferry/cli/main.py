@@ -9,6 +9,7 @@ import click
 
 from rowferry.cli import job_commands, run_commands
 from rowferry.core.errors import Halt, RowferryError, StaleOwner
+from rowferry.files.standard_streams import replace_closed_streams
 
 OPEN_FILES = 10_240
 """Room for the greatest concurrency on several origins. macOS refuses more."""
@@ -41,6 +42,7 @@ def main() -> None:
 
 
 def _prepare_process() -> None:
+    replace_closed_streams()
     gc.set_threshold(50_000, 20, 20)  # rows are many, short-lived and hold no cycles
     if isinstance(sys.stdout, io.TextIOWrapper):
         if sys.platform == "win32":  # a redirected --dry-run must hold the requests' own bytes

@@ -39,6 +39,7 @@ def _carry_out(
 ) -> None:
     from rowferry.cli.ending import Subject, describe, exit_code
     from rowferry.cli.progress import Display
+    from rowferry.cli.sequences import advise_on_sequences
     from rowferry.cli.signals import Signals
     from rowferry.run.loop import run_to_end
 
@@ -58,6 +59,7 @@ def _carry_out(
             summary = run_to_end(work())
         was_trial = options.limit is not None and not options.stand_in.file
         describe(summary, Subject(job.path, bool(job.steps), was_trial), verbose)
+        advise_on_sequences(job, summary)
         if as_json:
             print_json(summary)
     sys.exit(signals.exit_code or exit_code(summary))

@@ -1,6 +1,9 @@
 """The errors that users see. Each message says where, why and what to do."""
 
+import re
 from collections.abc import Iterable
+
+_WORD = re.compile(r"[^\W\d_]+|\d+")
 
 
 class RowferryError(Exception):
@@ -32,12 +35,37 @@ class StaleOwner(RowferryError):
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the known name closest to `name`, or nothing."""
+    """A sentence that suggests the known name of which `name` may be a misspelling, or nothing.
+
+    A name with another word in it means something else, however alike they look: `hmac_sha256` is not `sha256`.
+    """
     import difflib
 
-    by_folded = {other.casefold(): other for other in known}
-    matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
+    by_folded = {other.casefold(): other for other in known if _may_misspell(name, other)}
+    matches = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0)
     return f" Did you mean '{by_folded[matches[0]]}'?" if matches else ""
+
+
+def _may_misspell(name: str, other: str) -> bool:
+    words, others = _WORD.findall(name.casefold()), _WORD.findall(other.casefold())
+    if "".join(words) == "".join(others):
+        return True
+    return len(words) == len(others) and all(map(_is_same_word, words, others))
+
+
+def _is_same_word(word: str, other: str) -> bool:
+    import difflib
+
+    if word.isdecimal() or other.isdecimal():
+        return word == other
+    stem = word.removesuffix("s")
+    if len(stem) >= 3 and other.startswith(stem):  # `secs` for `seconds`
+        return True
+    if sorted(word) == sorted(other):
+        return True
+    if word[0] != other[0]:  # A prefix may reverse the meaning, as in `decode` and `encode`.
+        return len(word) > 3 and (word[1:] in (other, other[1:]) or word == other[1:])
+    return difflib.SequenceMatcher(None, word, other).ratio() >= 0.8
 
 
 def missing_extra(feature: str, extra: str) -> JobError:

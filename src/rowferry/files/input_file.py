@@ -2,7 +2,7 @@
 
 import codecs
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -39,6 +39,12 @@ class InputFile(Struct):
     encoding: str | None = None
     delimiter: str | None = None
     sheet: str | int | None = None
+    columns: Sequence[str] = ()
+    """Names for a file that has no header."""
+    records: Callable[[Any], Any] | None = None
+    """Finds the rows in a JSON document."""
+    uses_whole_row: bool = True
+    may_be_empty: bool = False
 
     @property
     def named(self) -> list[str]:
@@ -47,6 +53,17 @@ class InputFile(Struct):
     @property
     def unit(self) -> str:
         return "row" if self.format == "xlsx" else "line"
+
+    def uses(self, column: str) -> bool:
+        return self.uses_whole_row or not self.named or column in self.named
+
+    def found_empty(self) -> None:
+        """An export that failed leaves such a file, which must not pass for a table of no rows."""
+        if self.named and not self.may_be_empty:
+            raise InputError(
+                f"{self.origin} is empty, and the job reads the column '{self.named[0]}'. Check what wrote it. "
+                "To say that there are no rows, give a CSV file with only its header, or [] in a .json file."
+            )
 
     def place(self, line: int) -> str:
         return f"{self.origin}, {self.unit} {line}"
@@ -93,19 +110,20 @@ class InputFile(Struct):
         if size:
             yield "".join(unfinished)
 
-    @contextmanager
-    def seekable(self) -> Iterator[IO[bytes]]:
-        """The bytes as a real file, for formats that keep their index at the end."""
-        if isinstance(self.stream, io.BufferedReader) and self.stream.seekable():
-            yield self.stream
-            return
-        import shutil
-        import tempfile
 
-        with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(self.stream, copy)
-            copy.seek(0)
-            yield copy
+@contextmanager
+def seekable(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    """The bytes as a real file, for formats that keep their index at the end."""
+    if isinstance(stream, io.BufferedReader | io.BufferedRandom) and stream.seekable():
+        yield stream
+        return
+    import shutil
+    import tempfile
+
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.seek(0)
+        yield copy
 
 
 def _count_lines(text: str) -> int:

@@ -1,15 +1,10 @@
 """Finds input files, and reads them as pages of rows."""
 
 import glob
-import gzip
-import io
 import os
-import sys
-import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
 from rowferry.core.errors import InputError, JobError, nearest
 from rowferry.core.reading import Page
@@ -19,6 +14,7 @@ from rowferry.files.read_csv import read_csv
 from rowferry.files.read_excel import read_excel
 from rowferry.files.read_json import read_json, read_json_lines
 from rowferry.files.read_parquet import read_parquet
+from rowferry.files.unpack import first_bytes, unpacked
 
 _READERS = {
     "csv": read_csv,
@@ -57,6 +53,10 @@ def read_files(
     encoding: str | None = None,
     delimiter: str | None = None,
     sheet: str | int | None = None,
+    columns: Sequence[str] = (),
+    records: Callable[[Any], Any] | None = None,
+    uses_whole_row: bool = True,
+    may_be_empty_export: bool = False,
 ) -> Iterator[Page]:
     """The rows of the files, or of standard input for None, numbered on from one file to the next.
 
@@ -66,10 +66,14 @@ def read_files(
     for path, origin in _origins(paths):
         numbers_before = last_number
         try:
-            with ExitStack() as stack:
-                stream = _open(path, stack)
-                chosen = _choose_format(stream, origin, format)
-                file = InputFile(stream, origin, chosen, wanted, optional, encoding, delimiter, sheet)
+            with _open(path) as packed, unpacked(packed, origin) as (stream, name):
+                chosen = _choose_format(stream, origin, name, format)
+                if records and chosen != "json":
+                    raise JobError(f"`input.records` is for a .json file, and {origin} is {chosen}. Remove it.")
+                file = InputFile(stream, origin, chosen, wanted, optional, encoding, delimiter, sheet, columns, records)
+                file.uses_whole_row = uses_whole_row
+                # In any other format, an export of no rows has a header or brackets.
+                file.may_be_empty = may_be_empty_export and chosen == "jsonl"
                 for page in _READERS[chosen](file):
                     if page.numbers is None:
                         page.numbers = range(last_number + 1, last_number + 1 + len(page.rows))
@@ -78,8 +82,6 @@ def read_files(
                     last_number = page.numbers[-1]
                     page.origin, page.unit = origin, file.unit
                     yield restore(page)
-        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-            raise InputError(f"{origin}: the gzip data is damaged or cut short ({error}). Get a new copy.") from None
         except OSError as error:
             raise InputError(f"{origin} cannot be read: {error.strerror or error}.") from None
 
@@ -93,24 +95,21 @@ def _origins(paths: list[Path] | None) -> Sequence[tuple[Path | None, str]]:
     return [(path, os.fsencode(name).decode(errors="replace")) for path, name in zip(paths, names, strict=True)]
 
 
-def _open(path: Path | None, stack: ExitStack) -> IO[bytes]:
+def _open(path: Path | None) -> IO[bytes]:
     # Not sys.stdin itself: a thread that is blocked in reading that makes Python abort when it exits.
-    stream = stack.enter_context(open(path or sys.stdin.fileno(), "rb", closefd=path is not None))  # noqa: SIM115
-    if _first_bytes(stream).startswith(b"\x1f\x8b"):
-        return cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=stream, mode="rb")))
-    return stream
+    return open(path or 0, "rb", closefd=path is not None)
 
 
-def _first_bytes(stream: IO[bytes]) -> bytes:
-    return cast(io.BufferedReader, stream).peek(8)
+def _format_by_name(name: str) -> str | None:
+    return "csv" if name.lower().endswith(".txt") else format_of(name)
 
 
-def _choose_format(stream: IO[bytes], origin: str, asked: str | None) -> str:
+def _choose_format(stream: IO[bytes], origin: str, name: str, asked: str | None) -> str:
     choices = ", ".join(_READERS)
     if asked is not None and asked.lower() not in FORMATS:
         raise JobError(f"`input.format` cannot be '{asked}'. Use one of: {choices}.")
-    start = _first_bytes(stream)
-    certain = next((name for signature, name in _SIGNATURES.items() if start.startswith(signature)), None)
-    if chosen := certain or (FORMATS[asked.lower()] if asked else format_of(origin)):
+    start = first_bytes(stream)
+    certain = next((kind for signature, kind in _SIGNATURES.items() if start.startswith(signature)), None)
+    if chosen := certain or (FORMATS[asked.lower()] if asked else _format_by_name(name)):
         return chosen
     raise InputError(f"The format of {origin} is not known. Set `input.format` to one of: {choices}.")

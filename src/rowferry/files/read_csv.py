@@ -54,6 +54,7 @@ class _Fit(NamedTuple):
 
     columns_found: int = 0
     has_several_columns: bool = False
+    quotes_close_at_separators: bool = False
     most_rows_match_header: bool = False
 
 
@@ -76,13 +77,24 @@ def _try_separator(start: str, separator: str, file: InputFile) -> _Layout:
         sample.extend(islice(csv.reader(StringIO(start, newline=""), delimiter=separator), SAMPLE_ROWS))
     # Quotes stay on a name that follows a space.
     bare = [[cell.strip(' "') for cell in cells] for cells in sample]
-    index = find_header(bare, file.named)
+    index = 0 if file.columns and sample else find_header(bare, file.named)
     if index is None:
         return _Layout(separator, [], _Fit())
     header = sample[index]
     alike = [len(cells) == len(header) for cells in sample[index + 1 :] if filled(cells)]
-    fit = _Fit(count_named(bare[index], file.named), len(header) > 1, 2 * sum(alike) >= len(alike))
+    found = count_named(bare[index], file.named)
+    if file.columns and len(header) == len(file.columns):
+        found = len(header)
+    fit = _Fit(found, len(header) > 1, _is_well_quoted(start, separator, index + 1), 2 * sum(alike) >= len(alike))
     return _Layout(separator, header, fit)
+
+
+def _is_well_quoted(start: str, separator: str, rows: int) -> bool:
+    try:
+        list(islice(csv.reader(StringIO(start, newline=""), delimiter=separator, strict=True), rows))
+    except csv.Error:
+        return False
+    return True
 
 
 def _choose_layout(start: str, asked: str | None, file: InputFile) -> _Layout:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rowferry.core.errors import InputError, nearest
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page
 from rowferry.files.export_cells import is_export
-from rowferry.files.input_file import InputFile
+from rowferry.files.input_file import InputFile, seekable
 from rowferry.files.plain_values import plain
 from rowferry.files.read_grid import Batch, grid_pages
 from rowferry.files.read_header import SAMPLE_ROWS, Cells, count_named, find_header
@@ -28,7 +28,7 @@ def read_excel(file: InputFile) -> Iterator[Page]:
     from rowferry.files.read_excel_size import check_size
 
     try:
-        with file.seekable() as stream:
+        with seekable(file.stream) as stream:
             check_size(stream, file.origin)
             stream.seek(0)
             with calamine.CalamineWorkbook.from_filelike(stream) as workbook:
@@ -40,7 +40,9 @@ def read_excel(file: InputFile) -> Iterator[Page]:
             f"{file.origin} is damaged, or is not an Excel workbook ({error}). Save it again as .xlsx, "
             "or set `input.format` to what it is."
         ) from None
-    if sheet is not None and sheet.start is not None:
+    if sheet is None or sheet.start is None:
+        file.found_empty()
+    else:
         yield from _Sheet(sheet).pages(file)
 
 

@@ -7,9 +7,11 @@ from operator import itemgetter
 
 from rowferry.core.reading import EXPORT_COLUMNS, Page
 from rowferry.core.values import Record
+from rowferry.files.export_cells import is_export
+from rowferry.files.headerless import is_data
 from rowferry.files.input_file import MAX_COLUMNS, InputFile
 from rowferry.files.plain_values import row_maker
-from rowferry.files.read_header import SAMPLE_ROWS, Cells, filled, find_header, spell_columns
+from rowferry.files.read_header import SAMPLE_ROWS, Cells, count_named, filled, find_header, spell_columns, spells_out
 
 Batch = tuple[list[Cells], Sequence[int]]
 """Rows of cells, and the line on which each starts."""
@@ -28,7 +30,11 @@ class _Header:
         self.least_cells = max((index + 1 for index, name in enumerate(self.names) if name), default=0)
         self._allow_for_unnamed([row for row in sample if filled(row)], bool(file.wanted))
         self.columns = [name for name in self.names if name]
-        self.unnamed = [index for index, name in enumerate(self.names) if not name]
+        self.unnamed = [index for index, name in enumerate(self.names) if not name and file.uses("")]
+        """Where a value would be lost to a job that takes the whole row."""
+        used = [index for index, name in enumerate(self.names) if name and file.uses(name)]
+        self._needed_cells = max(used, default=0) + 1
+        self._header = "`input.columns`" if cells == file.columns else "the header"
         self.make_rows = row_maker({name: index for index, name in enumerate(self.names) if name})
         self._written = _as_names(cells)
         # Where files were joined, the byte-order mark stands inside the first cell, and before its quotes.
@@ -66,13 +72,13 @@ class _Header:
         cells.extend([""] * (len(self.names) - count))
         if count > len(self.names):
             fix = "Put quotes around a value that holds the separator."
-        elif count < self.least_cells:
+        elif count < min(self._needed_cells, self.least_cells):
             fix = "Add the missing cells, or put quotes around a value that holds a line break."
         else:
             stray = next((index for index in self.unnamed if str(cells[index]).strip()), None)
             return None if stray is None else f"column {stray + 1} has a value but no name. Name it or empty it."
         cell_count = "1 cell" if count == 1 else f"{count} cells"
-        return f"the row has {cell_count}, but the header has {self.least_cells}. {fix}"
+        return f"the row has {cell_count}, but {self._header} has {self.least_cells}. {fix}"
 
 
 def _as_names(cells: Cells) -> list[str]:
@@ -99,10 +105,17 @@ def grid_pages(batches: Iterator[Batch], file: InputFile) -> Iterator[Page]:
             sample, lines = sample[first:], lines[first:]
             break
     else:
+        file.found_empty()
         return
     if sample == [list(EXPORT_COLUMNS)]:  # an export of no rows, which cannot know the job's columns
         return
-    start = find_header(sample[:SAMPLE_ROWS], file.named) or 0
+    if file.columns:
+        start = 0
+        if not (is_export(sample[0]) or spells_out(sample[0], file.columns)):
+            sample, lines = [list(file.columns), *sample], [lines[0], *lines]
+    else:
+        start = find_header(sample[:SAMPLE_ROWS], file.named) or 0
+        _refuse_data_as_header(sample[start : start + SAMPLE_ROWS], lines[start], file)
     header = _Header(sample[start], lines[start], sample[start + 1 : start + SAMPLE_ROWS], file)
     pages = starmap(header.page, chain([(sample[start + 1 :], lines[start + 1 :])], batches))
     for page in _check_ends(page for page in pages if page.rows):
@@ -110,6 +123,18 @@ def grid_pages(batches: Iterator[Batch], file: InputFile) -> Iterator[Page]:
             page.message = f"{file.place(lines[start])} is the header. What stands above it is not read."
             start = 0
         yield page
+
+
+def _refuse_data_as_header(sample: list[Cells], line: int, file: InputFile) -> None:
+    first, *below = sample
+    if is_export(first) or count_named(first, file.named) or not is_data(first, list(filter(filled, below))):
+        return
+    shown = ", ".join(str(cell)[:30] for cell in first[:6])
+    raise file.error(
+        line,
+        f"this looks like data, not a header: {shown}. Name the columns in `input.columns`, as in "
+        "`columns: [id, name]`. If it is the header, list its own names there.",
+    )
 
 
 def _check_ends(pages: Iterator[Page]) -> Iterator[Page]:

@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import Any
 
 from rowferry.core.errors import InputError, nearest
@@ -28,6 +29,11 @@ def _fold(name: object) -> str:
 def count_named(cells: Cells, named: Iterable[str]) -> int:
     """How many of the job's columns are among these cells, whatever their case and spacing."""
     return len({_fold(name) for name in named} & {_fold(cell) for cell in cells if len(str(cell)) < 1000})
+
+
+def spells_out(cells: Cells, names: Sequence[str]) -> bool:
+    """Whether the row holds all these names, whatever their case and spacing."""
+    return count_named(cells, names) == len(set(map(_fold, names)))
 
 
 def find_header(sample: list[Cells], named: Sequence[str]) -> int | None:
@@ -83,13 +89,20 @@ def spell_columns(header: Cells, file: InputFile, where: str) -> list[str]:
     names = [name if name in exact else spellings.get(_fold(name), name) for name in names]
     seen: dict[str, int] = {}
     for index, name in enumerate(names):
-        if name and (other := seen.setdefault(name, index)) != index:
+        if not name or (other := seen.setdefault(name, index)) == index:
+            continue
+        if file.uses(name):
             raise InputError(
                 f"{where}: columns {other + 1} ('{written[other]}') and {index + 1} ('{written[index]}') "
                 f"would both be '{name}'. Rename or remove one."
             )
+        # It is kept, so that an export of the row is whole.
+        taken = {*names, *file.named}
+        names[index] = next(f"{name}_{n}" for n in count(2) if f"{name}_{n}" not in taken)
     if absent := [name for name in file.wanted if name not in seen]:
-        raise InputError(f"{where}: {_describe_absent(absent, list(seen))}")
+        may_lack_header = file.format != "parquet" and not file.columns and exact.isdisjoint(seen)
+        advice = " If the file has no header, name its columns in `input.columns`." if may_lack_header else ""
+        raise InputError(f"{where}: {_describe_absent(absent, list(seen))}{advice}")
     return names
 
 

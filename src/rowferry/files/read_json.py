@@ -3,16 +3,18 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import msgspec
 
+from rowferry.core.errors import InputError, RowError
 from rowferry.core.json_limits import has_too_many_values, is_too_deep
 from rowferry.core.reading import PAGE_BYTES, PAGE_ROWS, Page
 from rowferry.core.values import Record, from_json, to_json
+from rowferry.files.export_cells import is_export
 from rowferry.files.input_file import ROW_TOO_DEEP, TOO_MANY_VALUES, InputFile
 from rowferry.files.read_json_items import Items
 
@@ -21,13 +23,36 @@ _ESCAPED_COLON = re.compile(rb"\\u003[aA]")
 
 
 def read_json_lines(file: InputFile) -> Iterator[Page]:
+    is_empty = True
     for page in _pages(chain.from_iterable(map(_lines, file.whole_lines()))):
         page.numbers = page.lines
+        is_empty = False
         yield page
+    if is_empty:
+        file.found_empty()
 
 
 def read_json(file: InputFile) -> Iterator[Page]:
-    return _pages(Items(file).texts())
+    if file.records is None:
+        return _pages(Items(file).texts())
+    return _pages(to_json(row).decode() for row in _records(file, file.records))
+
+
+def _records(file: InputFile, find: Callable[[Any], Any]) -> list[Any]:
+    wrapper, fault = _decode_one(f'{{"body":{Items(file).document()}}}')
+    if fault:
+        raise InputError(f"{file.origin}, which `input.records` reads as one row: {fault}")
+    document = wrapper["body"]
+    if type(document) is list and all(type(row) is dict and is_export(row) for row in document):
+        return document  # An export has no wrapper.
+    try:
+        found = find(document)
+    except RowError as error:
+        raise InputError(f"{file.origin}: {error}") from None
+    if type(found) is not list:
+        keys = f" The document has: {', '.join(list(document)[:30])}." if type(document) is dict else ""
+        raise InputError(f"{file.origin}: `input.records` must give a list of rows, as body.data may.{keys}")
+    return found
 
 
 def _lines(piece: str) -> list[str]:

@@ -25,7 +25,19 @@ class Items:
         self.lines_dropped = 0
 
     def texts(self) -> Iterator[str]:
+        if not self._peek():
+            self.file.found_empty()
         return self._array() if self._peek() == "[" else self._objects()
+
+    def document(self) -> str:
+        """All of it, which may be as large as one row."""
+        if not self._peek():
+            self.file.found_empty()
+            return "[]"
+        text = self._value()
+        if self._peek():
+            raise self._error("there is more after the end of the document", self.at)
+        return text
 
     def _array(self) -> Iterator[str]:
         self.at += 1
@@ -65,8 +77,8 @@ class Items:
         if lists and not (self.file.wanted and all(name in only for name in self.file.wanted)):
             raise self.file.error(
                 1,
-                f"the file holds one object, not an array of rows. If the rows are in '{lists[0]}', save that array "
-                "alone. If the object is the only row, put [ and ] around it.",
+                f"the file holds one object, not an array of rows. If the rows are in '{lists[0]}', set "
+                f"`input.records: {_path_to(lists[0])}`. If the object is the only row, put [ and ] around it.",
             )
 
     def _peek(self) -> str:
@@ -119,3 +131,7 @@ class Items:
         near = self.text[position : position + 20]
         problem = f"this is not valid JSON: {reason}{f', at {near!r}' if near else ''}. Correct it or export it again."
         return self.file.error(self._line(position), problem)
+
+
+def _path_to(key: str) -> str:
+    return f"body.{key}" if key.isidentifier() else f"body[{key!r}]"

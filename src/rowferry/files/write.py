@@ -13,6 +13,7 @@ from typing import IO, Any
 from rowferry.core.errors import Halt, InputError, JobError
 from rowferry.files.input_file import FORMATS, InputFile, format_of
 from rowferry.files.read_parquet import import_pyarrow
+from rowferry.files.standard_streams import is_closed
 from rowferry.files.write_csv import write_csv
 from rowferry.files.write_excel import write_excel
 from rowferry.files.write_grid import Blocks, ExportGrid, Grid
@@ -70,6 +71,8 @@ def stage_file(
 def write_stdout(
     blocks: Blocks, *, columns: Sequence[str] = (), format: str = "jsonl", for_people: bool = False
 ) -> None:
+    if is_closed(sys.stdout):
+        raise Halt("Standard output is closed, so the rows have nowhere to go. Send it to a file or a pipe.")
     sys.stdout.flush()
     _write(sys.stdout.buffer, _format(Path(f"output.{format}")), blocks, columns, for_people, None)
     sys.stdout.buffer.flush()

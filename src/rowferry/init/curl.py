@@ -16,12 +16,26 @@ from rowferry.core.wire import METHODS
 from rowferry.job.document import MAX_DEPTH
 
 _SHORT = {"X": "request", "H": "header", "d": "data", "u": "user", "G": "get", "I": "head", "b": "cookie"}
-_SHORT |= {"A": "user-agent", "e": "referer", "F": "form", "T": "upload-file"} | dict.fromkeys("owmxcDEKUCr", "output")
+_SHORT |= {"A": "user-agent", "e": "referer", "F": "form", "T": "upload-file"}
+_SHORT |= {"E": "cert", "x": "proxy", "U": "proxy-user", "k": "insecure", "K": "config"}
+_SHORT |= dict.fromkeys("owmcDCr", "output")
+_TLS_KEYS = {"cacert": "ca_file", "cert": "cert_file", "key": "key_file"}
+_NOT_CARRIED = {
+    "proxy": "-x (--proxy): set HTTPS_PROXY or HTTP_PROXY in the environment",
+    "proxy-user": "-U (--proxy-user): put the login into the address in HTTPS_PROXY",
+    "insecure": "-k (--insecure): certificates are always checked, so name the server's in execution.tls.ca_file",
+    "capath": "--capath: name one file of certificates in execution.tls.ca_file",
+    "pass": "--pass: the key in execution.tls must have no password",
+    "cert-type": "--cert-type: the files in execution.tls must be PEM",
+    "resolve": "--resolve: the host in the URL is looked up as usual",
+    "config": "-K (--config): put that file's options into the command",
+}
 _TAKES_VALUE = re.compile(
     r"request|header|data(-.*)?|json|user|url(-query)?|cookie(-jar)?|user-agent|referer|oauth2-bearer|form(-string)?"
     r"|upload-file|output|write-out|max-(time|redirs)|connect-timeout|retry(-delay|-max-time)?|proxy(-user)?|cacert"
-    r"|cert|key|resolve|dump-header|limit-rate|aws-sigv4"
+    r"|cert|key|resolve|dump-header|limit-rate|aws-sigv4|capath|pass|(cert|key)-type|config"
 )
+_CERT_PASSWORD = re.compile(r"(?<=..):.*")  # A colon after one letter is a drive's.
 _QUOTING = re.compile(
     r"""[\\`][ \t]*\n | \\. | \$'(?P<ansi>(?:[^'\\]|\\.)*)' | '[^']*' | "(?:[^"\\]|\\.)*" | (?<!\S)\#[^\n]*""",
     re.VERBOSE | re.DOTALL,
@@ -38,6 +52,10 @@ class Curl(Struct):
     kind: str | None = None
     """The job's name for this kind of body: json, form, ndjson or body."""
     body: Any = None
+    tls: dict[str, str] = {}
+    """The files for `execution.tls`."""
+    left_out: list[str] = []
+    """Options that matter and that the job does not carry, each with what to do."""
 
 
 def _error(problem: str) -> JobError:
@@ -139,12 +157,29 @@ def _headers(options: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
     for name, value in options:
         if name == "header":
             header, colon, text = value.partition(":")
-            if header and colon and text.strip():
+            if header and colon and text.strip() and not header.startswith("@"):
                 yield header.strip(), text.strip()
         elif name in ("cookie", "user-agent", "referer"):
             yield name.title(), value
         elif name == "oauth2-bearer":
             yield "Authorization", f"Bearer {value}"
+
+
+def _tls(given: dict[str, str]) -> dict[str, str]:
+    files = {key: given[option] for option, key in _TLS_KEYS.items() if option in given}
+    if "cert_file" in files:
+        files["cert_file"] = _CERT_PASSWORD.sub("", files["cert_file"])
+    return files
+
+
+def _left_out(options: list[tuple[str, str]]) -> Iterator[str]:
+    for name, value in options:
+        if name in _NOT_CARRIED:
+            yield _NOT_CARRIED[name]
+        elif name == "header" and value.startswith("@"):
+            yield "-H @file: add that file's headers to request.headers"
+        elif name == "cert" and _CERT_PASSWORD.search(value):
+            yield "the password in --cert: the key in execution.tls must have none"
 
 
 def parse(command: str) -> Curl:
@@ -171,6 +206,8 @@ def parse(command: str) -> Curl:
     if method not in METHODS:
         raise _error(f"the method must be one of: {', '.join(METHODS)}.")
     curl = Curl(method, url, _fields([in_url, *query]), headers, given.get("user"))
+    curl.tls = _tls(given)
+    curl.left_out = list(dict.fromkeys(_left_out(options)))
     if any(data):
         content_type = next((text.lower() for header, text in headers.items() if header.lower() == "content-type"), "")
         curl.kind, curl.body = _body(data, content_type or ("json" if "json" in given else ""))

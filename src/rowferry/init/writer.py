@@ -1,6 +1,7 @@
 """`rowferry init`: a commented job for a data file and a sample request, with no credential in it."""
 
 import json
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -27,11 +28,11 @@ _ID_OR_STAND_IN = re.compile(r"\w*\d\d\w*|\d|[A-Z_]{2,}")
 _NOT_COPIED = re.compile(r"content-length|transfer-encoding|host|accept-encoding|connection|priority|sec-.*")
 _USUAL_TYPES = ("application/json", "application/x-www-form-urlencoded", "application/x-ndjson")
 
+_EXECUTION = [
+    "concurrency: 4  # requests at once",
+    "# rate_limit: {requests_per_second: 10}  # without one, rowferry slows down when the API says 429",
+]
 _ENDING = """
-execution:
-  concurrency: 4  # requests at once
-  # rate_limit: {requests_per_second: 10}  # without one, rowferry slows down when the API says 429
-
 # To keep what the API answers, such as new ids, beside each row:
 # output:
 #   file: sent.csv
@@ -248,6 +249,19 @@ class _Draft:
         return [f"# {head} {_literal(shown)}  # TODO: no column matches. Use {{from: COLUMN}}, or one value for all"]
 
 
+def _tls(sample: Curl | None, target: Path) -> list[str]:
+    """curl finds its files from the working folder, and a job from its own."""
+    if sample is None or not sample.tls:
+        return []
+    lines = []
+    for key, name in sample.tls.items():
+        path = Path(os.path.expanduser(os.path.expandvars(name)))
+        if not path.is_absolute():
+            path = Path(relative_to(path.parent, target.parent), path.name)
+        lines.append(f"{key}: {_text(path.as_posix())}")
+    return _nested("tls:", lines)
+
+
 def init(data: Path, curl: str | None, target: Path, say: Callable[[str], None] = print) -> None:
     sample = None if curl is None else parse(curl)
     columns = Columns(data)
@@ -267,7 +281,12 @@ def init(data: Path, curl: str | None, target: Path, say: Callable[[str], None] 
         f"  # key: {_text(cell(key or 'COLUMN'))}",
         "",
         *_nested("request:", request),
+        "",
+        *_nested("execution:", [*_EXECUTION, *_tls(sample, target)]),
     ]
+    for option in sample.left_out if sample else ():
+        draft.todo.append(f"not carried over: {option}")
+        lines.append(f"  # TODO: not carried over: {option}")
     try:
         with target.open("x", encoding="utf-8") as file:
             file.write("\n".join([*lines, _ENDING]))

@@ -207,4 +207,8 @@ def _hosts_in(connector: ConnectorPlan) -> list[str]:
 def _how_it_is_read(level: LevelPlan) -> list[Any]:
     given = level.spec
     connector = given.airbyte and [given.airbyte.streams, given.airbyte.manifest, given.airbyte.full_refresh]
-    return [given.format, given.encoding, given.delimiter, given.sheet, given.paginate, given.incremental, connector]
+    how = [given.format, given.encoding, given.delimiter, given.sheet, given.paginate, given.incremental, connector]
+    # Only if given, so that a job without them keeps the fingerprint that its unfinished run has stored.
+    if given.columns or (given.file and given.records):
+        return [*how, given.columns, given.records]
+    return how

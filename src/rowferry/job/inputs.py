@@ -36,7 +36,7 @@ _BARE_EXPRESSIONS = (
     "until",
     "wait",
 )
-_SHARED_BY_STREAMS = ("format", "encoding", "delimiter", "sheet", "key", "where")
+_SHARED_BY_STREAMS = ("format", "encoding", "delimiter", "sheet", "columns", "key", "where")
 
 
 def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
@@ -172,6 +172,8 @@ class LevelPlan:
         names = [*self.names, *REPLY_NAMES, "page", "state"]
         if keys != ("records",):
             names.append("records")
+        elif self.file:
+            names = ["body"]
         return None if source is None else self._compiler(names).expression(source, (*self.place, *keys))
 
     def _of_row(self, source: Any, *keys: str) -> Evaluate | None:

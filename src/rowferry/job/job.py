@@ -1,6 +1,7 @@
 """A job: the frozen description of what to move, checked and compiled."""
 
 import os
+import re
 import time
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -28,6 +29,7 @@ Fields = dict[str | None, bool]
 """Fields that a job reads, in order, and whether each must be there. None is the whole value."""
 
 _RESERVED = {*ROW_NAMES, *REPLY_NAMES, "key", "env", "now", "omit", "items", "result", "token", "parent", "page"}
+_URL_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")  # One letter alone is a drive.
 
 
 def fields_of(name: str, compilers: Iterable[Compiler]) -> Fields:
@@ -248,6 +250,12 @@ class Job:
         if "now" in target.names:
             raise self.document.error(place, "a resume must find the same name, so `now` cannot be part of it.")
         self.output_names, self._target = target.names, target.evaluate
+        name = self.output_target(self.streams[0].name)
+        if not name:
+            raise self.document.error(place, "this is empty. Give a name.")
+        if output.file and (scheme := _URL_SCHEME.match(name)):
+            advice = "Write a file on this machine and copy it there, or write to `-` and pipe it."
+            raise self.document.error(place, f"rowferry cannot write a file to {scheme[0]}. {advice}")
 
     def _check_replace(self) -> None:
         place = ("output", "mode")

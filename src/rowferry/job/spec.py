@@ -189,6 +189,7 @@ class Input(Section, kw_only=True):
     encoding: str | None = None
     delimiter: str | None = None
     sheet: str | int | None = None
+    columns: Annotated[list[str | int], Meta(min_length=1)] | None = None
     key: str | None = None
     where: Expression | None = None
     records: str | None = None
@@ -200,8 +201,10 @@ class Input(Section, kw_only=True):
         self.allow_one(*SOURCES, "streams")
         if (self.database is None) != (self.query is None):
             raise ValueError("`database` and `query` go together; give both")
-        if self.http is None and (given := self.given("records", "paginate")):
-            raise ValueError(f"`{given[0]}` belongs beside `http`")
+        if self.paginate is not None and self.http is None:
+            raise ValueError("`paginate` belongs beside `http`")
+        if self.records is not None and not self.given("http", "file"):
+            raise ValueError("`records` belongs beside `http` or `file`")
         if self.airbyte and (given := self.given("each", "incremental")):
             raise ValueError(f"a connector does its own slicing and keeps its own state; remove `{given[0]}`")
 

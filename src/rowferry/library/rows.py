@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from datetime import datetime
 from typing import Any, Protocol, runtime_checkable
 
 import msgspec
@@ -31,7 +32,16 @@ class Source(Protocol):
     def read(self, partition: Any) -> Iterable[Mapping[str, Any]]: ...
 
 
+def _is_missing(value: Any) -> bool:
+    """pandas' NA, or its NaT, which is a time that is unequal to itself."""
+    if isinstance(value, datetime):
+        return value != value
+    return type(value).__name__ == "NAType"
+
+
 def _simplify(value: Any) -> Any:
+    if _is_missing(value):
+        return None
     if hasattr(value, "keys"):
         return dict(value)
     if isinstance(value, Spelled):

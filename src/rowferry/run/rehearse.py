@@ -31,6 +31,7 @@ from rowferry.run.keys import Keys
 from rowferry.run.options import Options
 from rowferry.run.recall import Recall, Repeats
 from rowferry.run.remembered import current_store
+from rowferry.run.row_faults import RowFaults
 from rowferry.run.screens import Screens
 from rowferry.run.services import REAL_CLOCK, Services, make_caller
 from rowferry.run.streams import make_stream
@@ -52,17 +53,32 @@ class Validation(Struct):
 
 
 async def _blocks(inputs: Inputs, screens: Screens, say: Callable[[str], None], pack: bool) -> AsyncIterator[Block]:
+    faults = RowFaults(inputs.job.secrets)
     for plan in inputs.job.streams:
-        partition, screen = Partition(stream=plan.name, level=0, scope=plan.name), screens.of(plan.name)
-        screen.packs = pack
-        async with aclosing(make_stream(inputs, plan, None, screen).levels[-1].source.pages(partition)) as pages:
-            async for page in pages:
-                if page.message:
-                    say(page.message)
-                for block in screen.admit(page, partition, None):
-                    yield block
+        screen = screens.of(plan.name)
+        screen.packs = pack or not inputs.whole  # the faults of a query's rows are in their blocks
+        stream = make_stream(inputs, plan, None, screen)
+        whole = Partition(stream=plan.name, level=0, scope=plan.name)
+        for partition in stream.cursor.plan(whole, Position(), inputs.job.started_at)[0]:
+            async with aclosing(stream.levels[-1].source.pages(partition)) as pages:
+                async for page in pages:
+                    if page.message:
+                        say(page.message)
+                    for block in screen.admit(page, partition, None):
+                        faults.note(block)
+                        yield block
         for block in screen.finish():
             yield block
+    if not screens.recall.run.answers.skip_invalid:
+        faults.report()
+
+
+def _is_local(inputs: Inputs) -> bool:
+    """Whether the rows can be read with no network: from files, or from SQLite."""
+    if inputs.replaced:
+        return inputs.whole
+    leaves = [plan.leaf for plan in inputs.job.streams]
+    return all(leaf.file or (leaf.database or "").lower().startswith("sqlite") for leaf in leaves)
 
 
 def _screens(inputs: Inputs, answers: Answers, stack: ExitStack, store: Store | None = None) -> Screens:
@@ -93,7 +109,7 @@ async def validate(job: Job, stand_in: StandIn, say: Callable[[str], None]) -> V
     TargetChecks(inputs).check_job()
     with ExitStack() as stack:
         make_caller(job, NO_VAULT, Meter(), Services(), stack)  # it reads the TLS files
-        if not inputs.whole:
+        if not _is_local(inputs):
             await _first_reads(inputs)
             return Validation(None)
         rows = filtered = 0
@@ -144,7 +160,7 @@ async def dry_run(job: Job, options: Options, show: Callable[[str], None]) -> st
         shown += 1
         show(job.secrets.mask(_as_text(request)))
 
-    if not inputs.whole:
+    if not _is_local(inputs):
         for request in await _first_reads(inputs):
             show_request(request)
         return "That is how a first run starts reading. What follows depends on the replies."
@@ -155,6 +171,8 @@ async def dry_run(job: Job, options: Options, show: Callable[[str], None]) -> st
             options.on_message(
                 f"Without --skip-sent or --again, `run` would refuse this input. {screens.recall.repeats.in_words()}"
             )
+    if inputs.incremental:
+        return f"{summary} The rows were read from the start, and `run` goes on from its position."
     return summary
 
 

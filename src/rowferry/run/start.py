@@ -65,6 +65,8 @@ class Starter:
             return await self.begin()
         is_plain_pull = latest.reads and not latest.incremental and not self._job.steps
         stale = " What it has read is not read again; --again starts afresh." if is_plain_pull else ""
+        if is_plain_pull and any(plan.leaf.database for plan in self._job.streams):
+            stale = " A query that was cut short runs again from its first row; --again starts everything afresh."
         self._options.on_message(f"Continuing the unfinished run {latest.id}.{stale}")
         had_failed = self._is_stuck(latest)
         summary = await self.go_on(latest, is_resume=False)

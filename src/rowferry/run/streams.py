@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from rowferry.api.source import ApiSource
 from rowferry.core.cursor import Cursor, ValueCursor
@@ -40,6 +41,10 @@ def _levels(inputs: Inputs, plan: StreamPlan, caller: Caller | None) -> list[Lev
     row_fields = fields_of("row", [*plan.leaf.compilers, *job.request_compilers, *job.output_compilers])
     if len(job.streams) > 1:  # the request may read a column for one stream alone
         row_fields = dict.fromkeys(row_fields, False) | fields_of("row", plan.leaf.compilers)
+    output = job.spec.output
+    keeps_input = (output.keep_input or not output.columns) if output else not job.steps
+    if keeps_input:
+        row_fields[None] = True
     if inputs.stand_in.file:
         return [Level(_file_source(inputs, plan.leaf, row_fields))]
     # From the rows upward, as a level must read the fields that the one below takes from its parent.
@@ -76,6 +81,13 @@ def _file_source(inputs: Inputs, level: LevelPlan, fields: Fields) -> Source:
     named = {name: needed for name, needed in fields.items() if name is not None}
     # The job's `format` describes its own file, not one of another kind that stands in for it.
     is_other_kind = inputs.stand_in.file and paths and paths[0].suffix not in ("", Path(level.file or "").suffix)
+    finds_records = level.file and options.records and not is_other_kind
+    # No rows, taken for all there are, would empty the file of a job that only writes.
+    may_be_empty_export = bool(inputs.stand_in.file and (inputs.job.steps or inputs.job.output_database))
+
+    def records(document: Any) -> Any:
+        assert level.records is not None
+        return level.records({"body": document, "now": inputs.job.started_at})
 
     def read(partition: Partition) -> Iterator[Page]:
         return read_files(
@@ -86,6 +98,10 @@ def _file_source(inputs: Inputs, level: LevelPlan, fields: Fields) -> Source:
             encoding=options.encoding,
             delimiter=options.delimiter,
             sheet=options.sheet,
+            columns=[str(name) for name in options.columns or ()],
+            records=records if finds_records else None,
+            uses_whole_row=None in fields,
+            may_be_empty_export=may_be_empty_export,
         )
 
     return BlockingSource(read)

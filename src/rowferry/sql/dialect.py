@@ -1,6 +1,8 @@
 """What loading and querying ask of a database, and the SQL that SQLite and PostgreSQL share."""
 
+import math
 import re
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
@@ -39,6 +41,8 @@ class Database(Protocol):
     broken_constraint: type[Exception]
     max_name_bytes: int
     reserved_names: frozenset[str]
+    needs_types: bool
+    """Whether a column must have a type, which only a value can show."""
 
     def describe(self, error: Exception) -> str: ...
 
@@ -56,6 +60,16 @@ class Database(Protocol):
 
     def begin(self, table: str) -> None:
         """Starts a transaction that keeps other loads of the table waiting."""
+
+    def begin_reading(self) -> None: ...
+
+    def create_table(self, table: str, definition: str) -> None: ...
+
+    def changed_by_deletes(self, table: str) -> list[str]:
+        """The other tables whose rows a foreign key would delete or change with this one's."""
+
+    def sequence_repairs(self, table: str) -> list[str]:
+        """A statement for each sequence that would give a number which the table has already."""
 
     def column_types(self, table: str) -> dict[str, str]:
         """Empty if there is no such table."""
@@ -100,6 +114,20 @@ def fits_float(number: Decimal) -> bool:
     text = str(number)
     is_short = len(text) <= 15 and abs(number.adjusted()) < 300  # A float keeps any 15 digits.
     return is_short or Decimal(repr(float(text))) == number
+
+
+def fits_real(number: Decimal) -> bool:
+    """Whether a 32-bit float is this number, or is printed as it: with the fewest digits that tell it from others."""
+    stored = _as_real(float(number))
+    if not math.isfinite(stored):
+        return False
+    spellings = (f"{stored:.{digits}g}" for digits in range(6, 10))
+    shortest = next(text for text in spellings if _as_real(float(text)) == stored)
+    return number in (Decimal(shortest), Decimal(repr(stored)), Decimal(stored))
+
+
+def _as_real(number: float) -> float:
+    return array("f", [number])[0]
 
 
 def refuse_losses(column: Column, values: list[Any], fits: Callable[[Decimal], bool]) -> None:

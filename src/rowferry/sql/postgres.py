@@ -26,6 +26,8 @@ from rowferry.sql.postgres_values import element_of, in_doubt, meaning, prepare
 _TYPES = {"boolean": "boolean", "integer": "bigint", "decimal": "numeric", "json": "jsonb", "text": "text"}
 _KINDS = {type_: kind for kind, type_ in _TYPES.items()}
 _CONNECTION = {"connect_timeout": 10, "keepalives_idle": 30, "application_name": "rowferry", "client_encoding": "utf8"}
+# Every setting is LOCAL: behind a pooler, a session's would pass to whichever client comes next.
+_LOCK_TIMEOUT = f"SET LOCAL lock_timeout = '{LOCK_WAIT_SECONDS}s'"
 _ADVICE = {  # by the start of the error's SQLSTATE
     "22": CONVERT,
     "23": "Correct the rows, or change the table's constraint.",
@@ -42,6 +44,7 @@ _STATE = re.compile(
 class Postgres:
     max_name_bytes = 63
     reserved_names = frozenset({"tableoid", "xmin", "cmin", "xmax", "cmax", "ctid"})
+    needs_types = True
 
     def __init__(self, url: str) -> None:
         try:
@@ -85,7 +88,6 @@ class Postgres:
     def open(self) -> None:
         settings: Any = self._settings
         self._connection = self._psycopg.connect(autocommit=True, prepare_threshold=None, **settings)
-        self.run(f"SET lock_timeout = '{LOCK_WAIT_SECONDS}s'")
 
     def close(self) -> None:
         self._holds_values.clear()
@@ -105,8 +107,9 @@ class Postgres:
                 adapters.register_loader(type_.oid, TextLoader)
             elif type_.name.startswith(("date", "time")):
                 adapters.register_loader(type_.oid, _or_text(adapters.get_loader(type_.oid, 0)))
-        self.run("BEGIN READ ONLY; SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO'")
-        self.run("SET LOCAL IntervalStyle = 'iso_8601'")
+        self.begin_reading()
+        self.run("SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO'")
+        self.run("SET LOCAL IntervalStyle = 'iso_8601'; SET LOCAL extra_float_digits = 3")
         # The driver binds it, as the server cannot tell the type of a parameter in `:state IS NULL`.
         bound = _STATE.sub(lambda found: "(%(state)s)" if found[0] == ":state" else found[0], sql.replace("%", "%%"))
         value = to_text(state) if isinstance(state, dict | list) else state
@@ -120,7 +123,38 @@ class Postgres:
     def begin(self, table: str) -> None:
         # A process that freezes in here must not keep the lock from the one that takes over.
         self.run("BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '15s'")
-        self.run(f"SELECT pg_advisory_xact_lock({zlib.crc32(table.lower().encode())})")
+        self.run(f"{_LOCK_TIMEOUT}; SELECT pg_advisory_xact_lock({zlib.crc32(table.lower().encode())})")
+
+    def begin_reading(self) -> None:
+        self.run(f"BEGIN READ ONLY; {_LOCK_TIMEOUT}")
+
+    def create_table(self, table: str, definition: str) -> None:
+        self.run(f"CREATE TABLE {quote(table)} ({definition})")
+        # It has no primary key, so a publication of all tables would forbid its updates and deletes.
+        self.run(f"ALTER TABLE {quote(table)} REPLICA IDENTITY FULL")
+
+    def changed_by_deletes(self, table: str) -> list[str]:
+        sql = (
+            "WITH own AS (SELECT to_regclass(?) AS id UNION SELECT relid FROM pg_partition_tree(to_regclass(?))) "
+            "SELECT DISTINCT conrelid::regclass::text FROM pg_constraint WHERE confdeltype IN ('c', 'n', 'd') "
+            "AND confrelid IN (SELECT id FROM own) AND conrelid NOT IN (SELECT id FROM own)"
+        )
+        return [name for (name,) in self.run(sql, (quote(table), quote(table)))]
+
+    def sequence_repairs(self, table: str) -> list[str]:
+        sql = (
+            "SELECT quote_ident(attname), quote_literal(seqrelid::regclass), attrelid::regclass::text, "
+            "coalesce(CASE WHEN has_sequence_privilege(seqrelid, 'SELECT, USAGE') "
+            "THEN pg_sequence_last_value(seqrelid) END, seqstart - 1) "
+            "FROM pg_attribute JOIN pg_sequence ON seqincrement > 0 "
+            "AND seqrelid = pg_get_serial_sequence(attrelid::regclass::text, attname)::regclass "
+            "WHERE attrelid = to_regclass(?) AND attnum > 0 AND NOT attisdropped"
+        )
+        return [
+            f"SELECT setval({sequence}, max({column})) FROM {name};"
+            for column, sequence, name, last_given in self.run(sql, (quote(table),))
+            if self.run(f"SELECT 1 FROM {name} WHERE {column} > {last_given} LIMIT 1")
+        ]
 
     def column_types(self, table: str) -> dict[str, str]:
         sql = (
@@ -152,9 +186,10 @@ class Postgres:
     def insert(self, table: str, values: dict[Column, list[Any]], key: Key, update_first: bool = False) -> None:
         columns = {column: prepare(column, items) for column, items in values.items()}
         names, table = name_list(values), quote(table)
-        # COPY is the fast way in, but cannot update, so keyed rows go by way of a temporary table.
-        into = "_rowferry_block" if key else table
-        if key:
+        # COPY is the fast way in, but cannot update, and is refused under row-level security.
+        is_staged = bool(key) or self.run("SELECT row_security_active(to_regclass(?))", (table,))[0][0]
+        into = "_rowferry_block" if is_staged else table
+        if is_staged:
             self.run(f"CREATE TEMPORARY TABLE {into} AS SELECT {names} FROM {table} WITH NO DATA")
         self._copy(into, columns)
         for column, items in columns.items():
@@ -170,7 +205,7 @@ class Postgres:
             if changes := ", ".join(f"{quote(c.name)} = new.{quote(c.name)}" for c in updated(values, key)):
                 self.run(f"UPDATE {table} AS old SET {changes} FROM {into} AS new WHERE {same}")
             self.run(f"DELETE FROM {into} AS new USING {table} AS old WHERE {same}")
-        if key:
+        if is_staged:
             self.run(
                 f"INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE SELECT * FROM {into}"
                 f"{on_conflict(values, key)}; DROP TABLE {into}"
@@ -202,7 +237,7 @@ class Postgres:
             return column
         needed = _TYPES[wider(_KINDS[column.type], kind)]
         if column.type == "text" and column.name not in self._holds_values:
-            # A column that has held only nulls is text for want of anything better.
+            # A column that had to be made before it had a value is text for want of anything better.
             if self.run(f"SELECT 1 FROM {quote(table)} WHERE {name} IS NOT NULL LIMIT 1"):
                 self._holds_values.add(column.name)
             else:

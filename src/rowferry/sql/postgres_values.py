@@ -10,7 +10,7 @@ from typing import Any
 
 from rowferry.core.values import from_json, to_json
 from rowferry.files.write_grid import kind_of, texts
-from rowferry.sql.dialect import Column, Unfit, fits_float, refuse_losses
+from rowferry.sql.dialect import Column, Unfit, fits_float, fits_real, refuse_losses
 
 _TEXT = re.compile(r'(text|citext|character.*|name|"char"|enum .*)(?<!\[\])')
 _WHOLE = ("smallint", "integer", "bigint")
@@ -25,7 +25,9 @@ def prepare(column: Column, values: list[Any]) -> list[Any]:
         return [None if value is None else to_json(_parsed(value)).decode() for value in values]
     if column.type.endswith("[]"):
         return [_array(element_of(column), _parsed(value)) for value in values]
-    if column.type in ("real", "double precision"):
+    if column.type == "real":
+        refuse_losses(column, values, fits_real)
+    elif column.type == "double precision":
         refuse_losses(column, values, fits_float)
     elif column.type.startswith((*_WHOLE, "numeric", "money")) and kind == "text":
         refuse_losses(column, values, lambda _: True)

@@ -32,6 +32,7 @@ class Sqlite:
     broken_constraint: type[Exception] = sqlite3.IntegrityError
     max_name_bytes = 1000
     reserved_names: frozenset[str] = frozenset()
+    needs_types = False
 
     def __init__(self, path: Path) -> None:
         self.label = str(path)
@@ -50,6 +51,7 @@ class Sqlite:
     def open(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._connect("rwc")
+        self.run("PRAGMA foreign_keys = ON")
 
     def _connect(self, mode: str) -> None:
         uri = f"{self._path.as_uri()}?mode={mode}"
@@ -73,6 +75,25 @@ class Sqlite:
 
     def begin(self, table: str) -> None:
         self.run("BEGIN IMMEDIATE")
+        # A row may come before the one that it refers to, and a table that is replaced is empty for a moment.
+        self.run("PRAGMA defer_foreign_keys = ON")
+
+    def begin_reading(self) -> None:
+        self.run("BEGIN")
+
+    def create_table(self, table: str, definition: str) -> None:
+        self.run(f"CREATE TABLE {quote(table)} ({definition})")
+
+    def changed_by_deletes(self, table: str) -> list[str]:
+        sql = (
+            "SELECT DISTINCT other.name FROM sqlite_master AS other, pragma_foreign_key_list(other.name) AS link "
+            """WHERE other.type = 'table' AND link."table" = ? COLLATE NOCASE AND other.name <> ? COLLATE NOCASE """
+            "AND link.on_delete IN ('CASCADE', 'SET NULL', 'SET DEFAULT')"
+        )
+        return [name for (name,) in self.run(sql, (table, table))]
+
+    def sequence_repairs(self, table: str) -> list[str]:
+        return []  # SQLite always goes on from the greatest id.
 
     def column_types(self, table: str) -> dict[str, str]:
         return dict(self.run("SELECT name, type FROM pragma_table_info(?)", (table,)))

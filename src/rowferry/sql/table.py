@@ -10,12 +10,13 @@ from typing import Any
 
 from rowferry.core.errors import Halt, JobError, ReadError, StaleOwner
 from rowferry.core.reading import Page
-from rowferry.core.values import Record, to_text
+from rowferry.core.values import Record, from_json, to_text
 from rowferry.files.plain_values import plain_column, row_maker, rows_per_page
 from rowferry.files.write_grid import column_of, field_names, kind_of, texts
 from rowferry.sql.dialect import Column, Database, Key, Unfit, key_list, quote
 from rowferry.sql.key import KeyPart
 from rowferry.sql.postgres import Postgres
+from rowferry.sql.seen_keys import KeyClash, SeenKeys
 from rowferry.sql.sqlite import Sqlite
 
 _BOOKKEEPING = {
@@ -72,6 +73,7 @@ class Table:
         self._key: dict[str, list[str]] = {}
         """The fields that identify a row, each with the SQL functions under which it is compared."""
         self._is_open = False
+        self._seen_keys: SeenKeys | None = None
 
     def position(self, load_id: str) -> int:
         """How far this load has got."""
@@ -83,23 +85,38 @@ class Table:
 
         `after` is the position that the rows follow. Another loader may have moved it into their middle.
         """
-        with self._transaction():
+        with self._noting_clash(load_id), self._transaction():
             if (stored := self._position(load_id)) >= position:
                 return
             if after is not None and stored != after:
                 raise StaleOwner(f"another process has loaded rows of this run into {self._name}")
             if rows:
-                self._write(rows)
+                self._write(rows, load_id)
             self._save_position(load_id, position)
 
     def replace(self, blocks: Iterable[list[Record]], load_id: str) -> None:
         """Leaves it with just these rows, in one transaction. The table itself stays, with its views and grants."""
         with self._transaction():
             if self._column_types():
+                self._refuse_cascade()
                 self._db.run(f"DELETE FROM {quote(self._name)}")
             for rows in blocks:
-                self._write(rows)
+                self._write(rows, load_id)
             self._save_position(load_id, 0)
+
+    def _refuse_cascade(self) -> None:
+        if others := self._db.changed_by_deletes(self._name):
+            raise JobError(
+                f"`output.mode: replace` empties '{self._name}', and a foreign key's ON DELETE would then delete or "
+                f"change rows of '{others[0]}'. Remove `mode`, and give `input.key` to update the rows in place."
+            )
+
+    def sequence_repairs(self) -> list[str]:
+        """What to run so that the table's own ids do not meet those that were loaded."""
+        with self._looking() as may_exist:
+            if not (may_exist and self._column_types()):
+                return []
+            return self._db.sequence_repairs(self._name)
 
     def has_rows(self) -> bool:
         with self._looking() as may_exist:
@@ -122,19 +139,38 @@ class Table:
             may_exist = self._db.may_exist()
             if may_exist and not self._is_open:
                 self._db.open()
+            if may_exist:
+                self._db.begin_reading()
             yield may_exist
         except self._db.errors as error:
             raise Halt(f"Cannot read table '{self._name}' in {self._db.label}: {self._db.describe(error)}") from None
         finally:
-            self.close()
+            self._disconnect()
 
     def start_again(self, load_id: str) -> None:
         with self._transaction():
             self._save_position(load_id, 0)
 
     def close(self) -> None:
+        if self._seen_keys:
+            self._seen_keys.close()
+            self._seen_keys = None
+        self._disconnect()
+
+    def _disconnect(self) -> None:
         self._is_open = False
         self._db.close()
+
+    @contextmanager
+    def _noting_clash(self, load_id: str) -> Iterator[None]:
+        """A resume does not see the rows that are loaded, so the earlier of two clashing keys is stored for it."""
+        try:
+            yield
+        except Halt as halt:
+            if isinstance(clash := halt.__context__, KeyClash):
+                with self._transaction():
+                    self._save_position(_clash_prefix(load_id) + to_text(clash.earlier), 0)
+            raise
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:
@@ -146,7 +182,7 @@ class Table:
             self._db.run("COMMIT")
         except BaseException as error:
             with suppress(*self._db.errors):
-                self.close()  # Which rolls back. The next call connects again.
+                self._disconnect()  # Which rolls back. The next call connects again.
             if isinstance(error, self._db.errors):
                 reason = self._db.describe(error)
                 raise Halt(f"Cannot write to table '{self._name}' in {self._db.label}: {reason}") from None
@@ -180,17 +216,21 @@ class Table:
         self._name = self._db.spelling(self._name)
         return self._db.column_types(self._name)
 
-    def _write(self, rows: list[Record]) -> None:
+    def _write(self, rows: list[Record], load_id: str) -> None:
         types = self._column_types()
+        row_keys: list[Any] = []
         if self._key_column:
             self._key = self._key or self._choose_key(self._key_column, types)
-            rows = _last_of_each_key(rows, self._key_column, list(self._key))
+            row_keys = self._row_keys(rows, self._key_column, load_id)
             if self._key_column not in (*self._key, *types):
                 for row in rows:
                     del row["_key"]
         columns = self._columns_for(rows, types)
         if not columns:
             raise Unfit("the rows have no fields. Check `input.records` and `output.columns`.")
+        theirs = {field for field, column in columns.items() if not column.is_ours}
+        if row_keys:
+            rows = _one_for_each_key(rows, row_keys, theirs)
         values = {field: column_of(rows, field) for field in columns}
         for field, column in columns.items():
             if column.is_ours:
@@ -198,12 +238,28 @@ class Table:
         key = {columns[field]: _compared(columns[field], folds) for field, folds in self._key.items()}
         if key:
             self._make_unique(key)
-        for run, absent in _runs(rows, {field for field, column in columns.items() if not column.is_ours}):
+        for run, absent in _runs(rows, theirs):
             if present := {column: values[field][run] for field, column in columns.items() if field not in absent}:
                 self._insert(rows[run], present, key, len(present) < len(types))
             else:
                 for _ in rows[run]:
                     self._db.run(f"INSERT INTO {quote(self._name)} DEFAULT VALUES")
+
+    def _row_keys(self, rows: list[Record], key_column: str, load_id: str) -> list[Any]:
+        fields = list(self._key)
+        parts = _key_values(rows, fields)
+        if fields == [key_column]:
+            return parts[0]
+        if self._seen_keys is None:
+            self._seen_keys = SeenKeys()
+            prefix = _clash_prefix(load_id)
+            sql = "SELECT load_id FROM _rowferry_loads WHERE table_name = ? AND substr(load_id, 1, ?) = ?"
+            for (noted,) in self._db.run(sql, (self._given_name, len(prefix), prefix)):
+                self._seen_keys.add([from_json(noted.removeprefix(prefix))], fields)
+        keys = column_of(rows, key_column)
+        held = map(repr, zip(*parts, strict=True))
+        self._seen_keys.add(list(zip(held, keys, strict=True)), fields)
+        return keys
 
     def _insert(self, rows: list[Record], values: dict[Column, list[Any]], key: Key, is_partial: bool) -> None:
         try:
@@ -270,9 +326,14 @@ class Table:
             for field in fields:
                 if field not in columns and (name := free.pop(spell(field), None)) is not None:
                     columns[field] = Column(name, types[name], False)
-        for field in fields:
-            if field not in columns:
-                columns[field] = self._add_column(field, kind_of(column_of(rows, field)), types)
+        kinds = {field: kind_of(column_of(rows, field)) for field in fields if field not in columns}
+        if self._db.needs_types:
+            # A type that was guessed could not be changed once a view uses the column.
+            needed = {field: kind for field, kind in kinds.items() if kind != "empty" or field in self._key}
+            if needed or columns:
+                kinds = needed
+        for field, kind in kinds.items():
+            columns[field] = self._add_column(field, kind, types)
         return columns
 
     def _add_column(self, field: str, kind: str, types: dict[str, str]) -> Column:
@@ -280,8 +341,10 @@ class Table:
         names = (self._legal_name(field if n == 1 else f"{field}_{n}") for n in count(1))
         column = Column(next(name for name in names if name.lower() not in taken), self._db.type_for(kind), True)
         definition = f"{quote(column.name)} {column.type}"
-        table = quote(self._name)
-        self._db.run(f"ALTER TABLE {table} ADD {definition}" if types else f"CREATE TABLE {table} ({definition})")
+        if types:
+            self._db.run(f"ALTER TABLE {quote(self._name)} ADD {definition}")
+        else:
+            self._db.create_table(self._name, definition)
         self._db.run(
             "INSERT INTO _rowferry_columns VALUES (?, ?, ?) "
             "ON CONFLICT (table_name, column_name) DO UPDATE SET field = excluded.field",
@@ -315,23 +378,30 @@ def _compared(column: Column, folds: list[str]) -> str:
     return "".join(f"{fold}(" for fold in folds) + "{}" + ")" * len(folds)
 
 
-def _last_of_each_key(rows: list[Record], key: str, fields: list[str]) -> list[Record]:
+def _key_values(rows: list[Record], fields: list[str]) -> list[list[Any]]:
+    """The text of each of the key's fields, in every row."""
     parts = [texts(column_of(rows, field)) for field in fields]
     for field, part in zip(fields, parts, strict=True):
         # One part of several may be null, but must be there.
         if None in part and (keyless := [r for r in rows if field not in r or all(r.get(f) is None for f in fields)]):
             row = to_text(keyless[0])[:200]
             raise Unfit(f"a row has no value for the key column '{field}'. Check `input.key`. The row: {row}")
-    if fields == [key]:
-        return list(dict(zip(parts[0], rows, strict=True)).values())
-    keys, first = column_of(rows, key), dict[Any, Any]()
-    for held, given in zip(zip(*parts, strict=True), keys, strict=True):
-        if first.setdefault(held, given) != given:
-            raise Unfit(
-                f"the keys {first[held]!r} and {given!r} would be one row, with the same {', '.join(fields)}. "
-                "Convert `input.key` and `output.columns` alike."
-            )
-    return list(dict(zip(keys, rows, strict=True)).values())
+    return parts
+
+
+def _one_for_each_key(rows: list[Record], keys: list[Any], theirs: set[str]) -> list[Record]:
+    """As if loaded one by one: the last row, with earlier values for those of the user's columns that it lacks."""
+    latest = dict(zip(keys, rows, strict=True))
+    if theirs and len(latest) < len(rows):
+        latest = {}
+        for key, row in zip(keys, rows, strict=True):
+            kept = {field: value for field, value in latest.get(key, {}).items() if field in theirs}
+            latest[key] = kept | row
+    return list(latest.values())
+
+
+def _clash_prefix(load_id: str) -> str:
+    return f"clash in {load_id}: "
 
 
 def _digest(text: str) -> str:

@@ -116,7 +116,11 @@ class Compiler:
         return compiled.evaluate({})
 
     def fixed_text(self, node: Any, place: Place) -> str:
+        before = len(self.leaves)
         value = self.fixed(node, place)
+        needed = [name for leaf in self.leaves[before:] for name, is_needed in leaf.env.items() if is_needed]
+        if value == "" and needed:  # an empty path or address would pass for none
+            raise self.document.error(place, f"env.{needed[0]} is empty, and this needs a value. Give it one.")
         return "" if value is OMIT else to_text(value)
 
     def _checked(self, place: Place, compile_source: Callable[[str], Any], source: str) -> Any:

@@ -29,6 +29,10 @@ class Environment:
             self._secrets.add_setting(f"env.{name}", value)
         return value
 
+    def is_left_empty(self, name: str) -> bool:
+        """Whether the file says `NAME=`. For a credential, that is a blank which has yet to be filled in."""
+        return self._read_file().get(name) == "" and not names_credential(name)
+
     def _read_file(self) -> Mapping[str, str | None]:
         if self._from_file is None:
             self._from_file = {}

@@ -120,6 +120,8 @@ class Scope:
             return OMIT
         value = self.env.get(name)
         if value is None and needed:
+            if self.env.is_left_empty(name):
+                return ""
             raise BadExpression(f"env.{name} is not set. Export it, or add {name}=... to {self.env.file}.")
         return OMIT if value is None else value
 
