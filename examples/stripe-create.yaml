@@ -10,6 +10,7 @@ request:
   url: https://api.stripe.com/v1/customers
   auth: {bearer: "{{ env.STRIPE_KEY }}"}
   idempotency_key: Idempotency-Key # makes it safe to send again when a reply is lost
+  idempotency_key_lasts: 24h # as Stripe documents
   form:
     email: {from: email}
     address:

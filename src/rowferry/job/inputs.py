@@ -39,7 +39,7 @@ _BARE_EXPRESSIONS = (
     "until",
     "wait",
 )
-_SHARED_BY_STREAMS = ("format", "encoding", "delimiter", "sheet", "key", "where")
+_SHARED_BY_STREAMS = ("format", "encoding", "delimiter", "sheet", "columns", "key", "where")
 
 
 def leaves(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
@@ -215,6 +215,8 @@ class LevelPlan:
         names = [*self.names, *REPLY_NAMES, "page", "state"]
         if keys != ("records",):
             names.append("records")
+        elif self.file:
+            names = ["body"]
         return None if source is None else self._compiler(names).expression(source, (*self.place, *keys))
 
     def _paging(self, source: Any, key: str) -> Expression | None:

@@ -59,7 +59,7 @@ class LoadScreen(Screen):
     def _pack(self, rows: Candidates, whole: Block) -> list[Block]:
         valid = rows.undecided()
         is_guarded = self._could_double(rows.stream)
-        loaded = self._loaded_before(rows, list(valid)) if is_guarded and not rows.earlier else set()
+        loaded = self._loaded_before(rows, list(valid)) if is_guarded and not rows.was_compared else set()
         kept = [index for index in valid if index not in loaded] if loaded else valid
         is_whole = len(kept) == whole.size
         records = rows.rows if is_whole else [rows.rows[index] for index in kept]
@@ -117,7 +117,8 @@ class LoadScreen(Screen):
 
     def _loaded_before(self, rows: Candidates, indexes: list[int]) -> set[int]:
         assert self._outputs is not None
-        recall, before_run = self._recall, self._recall.guarded_before(rows)
+        recall = self._recall
+        before_run = recall.run.number if rows.earlier else recall.guarded_before(rows)
         if before_run is None:
             return set()
         if rows.stream not in self._earlier_loads:

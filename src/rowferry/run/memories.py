@@ -53,6 +53,8 @@ def open_workspace(job: Job, options: Options, stack: ExitStack, creates: bool =
         raise _no_run(job)
     hold_lock(home, job.memory_name, stack)
     finder = Finder(job, home, options, has_lock=True)
+    if home.read_shared(_moving(job)):
+        _finish_moving(job, home, finder.default_home, stack)
     memory, relative = finder.own(), finder.relative()
     if relative and finder.adopts(relative):
         if (relative.home.label, relative.memory.name) != (home.label, memory.name):
@@ -60,8 +62,9 @@ def open_workspace(job: Job, options: Options, stack: ExitStack, creates: bool =
         for unused in _copies(home, memory):
             forget_last_reported(home, unused)
             home.remove(unused)
-        for each in _copies(relative.home, relative.memory):
-            move_memory(relative.home, each, home, memory._replace(copy=each.copy))
+        # Each account's memory moves by itself, so a note lets the next run finish what a kill cuts short.
+        home.write_shared(_moving(job), to_json([relative.home.label, *relative.memory[:2], memory.slot]))
+        _move_copies(job, relative.home, relative.memory, home, memory)
         memory = finder.own()
         options.on_message(f"{job.name} has taken over the memory of {relative.memory.name} in {relative.home.label}.")
         # The answer is used up: the memory may raise other questions, which the user has not seen.
@@ -79,6 +82,28 @@ def open_workspace(job: Job, options: Options, stack: ExitStack, creates: bool =
     space.command = typed_command(job.path, options)
     finder.note_home()
     return space
+
+
+def _moving(job: Job) -> str:
+    return f"{job.memory_name}.moving"
+
+
+def _move_copies(job: Job, source: Home, memory: Memory, target: Home, new: Memory) -> None:
+    for each in _copies(source, memory):
+        moved = new._replace(copy=each.copy)
+        if moved in target.memories():
+            source.remove(each)
+        else:
+            move_memory(source, each, target, moved)
+    target.write_shared(_moving(job), b"")
+
+
+def _finish_moving(job: Job, home: Home, default: Home | None, stack: ExitStack) -> None:
+    label, name, slot, new_slot = from_json(home.read_shared(_moving(job)) or b"")
+    source = home if label == home.label or default is None else default
+    if (source.label, name) != (home.label, job.memory_name):
+        hold_lock(source, name, stack)
+    _move_copies(job, source, Memory(name, slot), home, Memory(job.memory_name, new_slot))
 
 
 def _no_run(job: Job) -> JobError:
@@ -115,7 +140,7 @@ class Finder:
     def __init__(self, job: Job, home: Home, options: Options, has_lock: bool) -> None:
         self._job, self._home, self._has_lock = job, home, has_lock
         self._answers, self._command = options.answers, typed_command(job.path, options)
-        self._default_home = None if options.home else options.services.folder_home(job.folder / HOME)
+        self.default_home = None if options.home else options.services.folder_home(job.folder / HOME)
         self._first = Memory(job.memory_name, slot_of(job))
 
     def own(self) -> Memory:
@@ -169,7 +194,7 @@ class Finder:
 
     def note_home(self) -> None:
         """Beside the job, if it has a folder there anyway. It is how a later edit of `state` is noticed."""
-        default = self._default_home
+        default = self.default_home
         if default and default.path.is_dir() and self._last_home() != self._home_name():
             with suppress(OSError):
                 default.write_shared(f"{self._job.name}.home", to_json(self._home_name()))
@@ -187,11 +212,11 @@ class Finder:
         return self._home.label if self._job.state.folder or self._job.state.database else ""
 
     def _last_home(self) -> str:
-        stored = self._default_home and self._default_home.read_shared(f"{self._job.name}.home")
+        stored = self.default_home and self.default_home.read_shared(f"{self._job.name}.home")
         return str(from_json(stored)) if stored else ""
 
     def _relatives(self) -> Iterator[Relative]:
-        job, home, default = self._job, self._home, self._default_home
+        job, home, default = self._job, self._home, self.default_home
         if default is None:
             return
         unplaced = Memory(job.name, job.identity.hosts)

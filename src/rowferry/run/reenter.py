@@ -83,7 +83,8 @@ class Reentry:
             )
             return
         block.lines = rows_as_read(block)
-        yield from self._entering(block.rows(), keep_numbers=False)
+        was_compared = bool(block.receipt and block.receipt.digests)  # not if the job had a key then
+        yield from self._entering(block.rows(), keep_numbers=False, was_compared=was_compared)
 
     # --retry
 
@@ -158,7 +159,7 @@ class Reentry:
 
     # Both
 
-    def _entering(self, rows: list[Row], keep_numbers: bool) -> Iterator[Statement]:
+    def _entering(self, rows: list[Row], keep_numbers: bool, was_compared: bool = True) -> Iterator[Statement]:
         if not rows:
             return
         stream = rows[0].stream
@@ -167,7 +168,7 @@ class Reentry:
             page = Page(rows=[row.data for row in rows])
             columns = screen.columns(page) if isinstance(screen, KeylessScreen) else None
             yield carrying(self._run, stream, columns, page_digests(page, None, columns))
-        blocks = screen.readmit(rows, keep_numbers)
+        blocks = screen.readmit(rows, keep_numbers, was_compared)
         yield from self._screens.recall.noting_repeats()
         counted_before = sum(row.history.previous is not None for row in rows)
         yield from self._appending(blocks, sum(block.size for block in blocks) - counted_before)

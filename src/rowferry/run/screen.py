@@ -34,6 +34,8 @@ class Candidates(Struct):
     from_start: bool = True
     earlier: list[History] | None = None
     """For rows that come from the store, what was known of each."""
+    was_compared: bool = False
+    """Whether rows from the store have already been told apart from those that a keyless output holds."""
     histories: dict[int, History] = {}
     """A row that has one with a verdict is decided."""
     invalid: dict[int, str] = {}
@@ -90,14 +92,14 @@ class Screen:
         context = {name: names[name] for name in self._context_names if not isinstance(names[name], Missing)}
         return self._screen(rows, numbers, to_json(context) if context else b"", lines, self._strict)
 
-    def readmit(self, stored: list[Row], keep_numbers: bool) -> list[Block]:
+    def readmit(self, stored: list[Row], keep_numbers: bool, was_compared: bool) -> list[Block]:
         """For rows that are alike, from the spool or from `aside`. The job may have changed since they were read."""
         first = stored[0]
         names = names_for(Partition(stream=first.stream, level=0, scope=""))
         names.update(from_json(first.context) if first.context else {})
         numbers = [row.number for row in stored]
         rows = Candidates(Page(rows=[row.data for row in stored]), first.stream, names, numbers, [None] * len(stored))
-        rows.earlier = [row.history for row in stored]
+        rows.earlier, rows.was_compared = [row.history for row in stored], was_compared
         for index, history in enumerate(rows.earlier):
             if history.malformed and history.verdict:
                 rows.histories[index] = History(history.verdict, malformed=True)
