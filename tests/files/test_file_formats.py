@@ -144,7 +144,7 @@ def test_an_index_column_is_kept(save):
     ("content", "name"), [("", "a.csv"), ("id\n", "a.csv"), (";;\n", "a.csv"), ("\n", "a.jsonl"), (" [ ] ", "a.json")]
 )
 def test_files_with_no_rows(save, content, name):
-    assert pages(save(content, name), "id") == []
+    assert pages(save(content, name)) == []
 
 
 @pytest.mark.parametrize(
