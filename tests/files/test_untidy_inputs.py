@@ -78,6 +78,16 @@ def test_an_export_of_no_rows_is_accepted(work, api, export):
     assert len(api.requests) == 1
 
 
+@pytest.mark.parametrize("export", ["none.csv", "none.jsonl"])
+def test_an_export_of_no_rows_leaves_the_output(work, export):
+    run(work, "a.csv", "id\n1\n", ONLY_ID)
+    work.run("export", "job.yaml", "--only", "failed", "-o", export)
+    assert work.run("run", "job.yaml", "--input", export).code == 0
+    assert work.jsonl("out.jsonl") == [{"id": "1"}]
+    assert run(work, "a.csv", "id\n", ONLY_ID).code == 0
+    assert work.jsonl("out.jsonl") == []
+
+
 def test_an_output_with_a_scheme_is_refused(work):
     done = run(work, "a.csv", "id\n1\n", {"file": "bucket://a/b.csv"})
     assert done.code == 2

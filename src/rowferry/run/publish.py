@@ -42,7 +42,10 @@ class Publisher:
         summaries = self._reading.streams()
         for streams in self._by_target(summaries):
             is_read = all(summaries[stream].status == "COMPLETE" for stream in streams)
-            if self._appends(streams[0]):
+            if is_read and self._is_given_no_rows(streams[0]):
+                self._say(f"The input has no rows, so {self._job.target_of(streams[0])} stays as it is.")
+                self._store.write(acking_streams(self._run, streams))
+            elif self._appends(streams[0]):
                 if is_read or self._reading.has_read_any():
                     self._add_spooled(streams, now)
             elif is_read and not set(streams).issubset(self._run.published):
@@ -53,6 +56,12 @@ class Publisher:
 
     def is_published(self) -> bool:
         return set(self._reading.streams()).issubset(self._run.published)
+
+    def _is_given_no_rows(self, stream: str) -> bool:
+        """With no rows, --input cannot show that it is an export, which must not replace the file."""
+        if not (self._inputs.stand_in.file and targets.is_file(self._job)):
+            return False
+        return not self._reading.totals().records and targets.has_rows(self._job, stream)
 
     def _appends(self, stream: str) -> bool:
         job, run = self._job, self._run

@@ -82,8 +82,6 @@ def _file_source(inputs: Inputs, level: LevelPlan, fields: Fields) -> Source:
     # The job's `format` describes its own file, not one of another kind that stands in for it.
     is_other_kind = inputs.stand_in.file and paths and paths[0].suffix not in ("", Path(level.file or "").suffix)
     finds_records = level.file and options.records and not is_other_kind
-    # No rows, taken for all there are, would empty the file of a job that only writes.
-    may_be_empty_export = bool(inputs.stand_in.file and (inputs.job.steps or inputs.job.output_database))
 
     def records(document: Any) -> Any:
         assert level.records is not None
@@ -101,7 +99,7 @@ def _file_source(inputs: Inputs, level: LevelPlan, fields: Fields) -> Source:
             columns=[str(name) for name in options.columns or ()],
             records=records if finds_records else None,
             uses_whole_row=None in fields,
-            may_be_empty_export=may_be_empty_export,
+            may_be_empty_export=bool(inputs.stand_in.file),
         )
 
     return BlockingSource(read)
