@@ -359,6 +359,19 @@ def test_a_small_quota_is_not_flooded_at_each_renewal(quota):
     assert bounced <= 0.03
 
 
+def test_the_second_of_two_quotas_is_waited_for_too():
+    def requests_and_tokens(left, *rest):
+        tokens = github(left, *rest)
+        return {
+            "x-ratelimit-remaining-requests": "5000",
+            "x-ratelimit-remaining-tokens": tokens["x-ratelimit-remaining"],
+            "x-ratelimit-reset-tokens": tokens["x-ratelimit-reset"],
+        }
+
+    run = Run(window(100, 60, False, quota=requests_and_tokens)).send(rows=250, concurrency=1)
+    assert not run.refused
+
+
 def test_a_quota_with_plenty_left_slows_nothing():
     run = Run(window(5000, 3600, False, quota=github)).send(rows=500)
     assert run.loop.now == Run().send(rows=500).loop.now
