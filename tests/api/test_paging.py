@@ -149,7 +149,7 @@ def test_a_resume_goes_on_from_the_page_in_flight(work, api, how, output):
 
 
 def test_equal_rows_on_both_sides_of_a_kill_all_arrive(work, api):
-    rows = [{"id": number} for number in (1, 2, 1, 3, 1, 4)]
+    rows = [{"amount": number} for number in (1, 2, 1, 3, 1, 4)]
     api.handler = lambda request: page_of(rows, request)
     pull(work, source(api))
     interrupt(work, api, at_page(4))
@@ -158,7 +158,7 @@ def test_equal_rows_on_both_sides_of_a_kill_all_arrive(work, api):
 
 
 def refusing_once(api, token, refusal):
-    refusals = [refusal] * (2 if refusal[0] == 200 else 1)
+    refusals = [refusal]
     api.handler = lambda request: refusals.pop() if refusals and at_page(token)(request) else page_of(ROWS, request)
 
 
@@ -205,7 +205,7 @@ def test_a_next_link_to_another_origin_gets_no_credential(work, api):
         api.handler = lambda request: (200, {"data": ROWS[:2], "next": f"{other.url}/more?key=the-secret-key&page=2"})
         other.handler = lambda request: (200, {"data": ROWS[2:]})
         http = {"auth": {"bearer": "{{ env.KEY }}"}, "headers": {"X-Api-Key": "{{ env.KEY }}"}}
-        pull(work, source(api, http=http, paginate={"next_url": "body.next"}))
+        pull(work, source(api, http=http, paginate={"next_url": "body.next", "other_origin": "follow"}))
         run(work, env={"KEY": "the-secret-key"})
     assert landed(work) == ids(10)
     assert "the-secret-key" not in f"{other.requests[0].target} {other.requests[0].headers}"

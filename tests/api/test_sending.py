@@ -11,7 +11,7 @@ import threading
 
 import pytest
 from harness import DROP, HANG, Api, wait_for
-from sending import Hold, counts, expect, kill, last_results, numbered, prepare, recorded, script, sent, start, times
+from sending import Hold, counts, expect, kill, numbered, prepare, recorded, script, sent, start, times
 
 
 def test_a_bulkrelay_job_runs_unchanged(work, api):
@@ -85,7 +85,7 @@ def test_the_window_is_full_and_no_fuller(work, api, options, width):
 
 
 def test_a_row_keeps_its_slot_while_it_retries(work, api):
-    script(api, {1: [408, 429, 408, 200]})
+    script(api, {1: [425, 429, 425, 200]})
     prepare(work, api.url, 3)
     expect(work.run("run", "job.yaml"), 0)
     assert sent(api) == [1, 1, 1, 1, 2, 3]
@@ -315,12 +315,3 @@ def test_keep_input_holds_every_row_once_through_a_limit_and_a_corrected_export(
     expect(work.run("export", "--only", "failed", "-o", "failed.csv"), 0)
     expect(work.run("run", "job.yaml", "--input", "failed.csv"), 0)
     assert sorted((row["id"], row["new"]) for row in work.csv("out.csv")) == [("1", "1"), ("2", "4"), ("3", "3")]
-
-
-def test_a_row_whose_output_cannot_be_made_is_still_recorded_as_applied(work, api):
-    api.handler = lambda request: (200, {"id": "junk" if request.number == 1 else "7"})
-    prepare(work, api.url, 3, output={"file": "out.csv", "columns": {"new": "{{ body.id | int }}"}})
-    expect(work.run("run", "job.yaml"), 3, "row 1 succeeded")
-    assert last_results(work)[1]["outcome"] == "succeeded"
-    expect(work.run("resume"), 0)
-    assert sent(api) == [1, 2, 3]

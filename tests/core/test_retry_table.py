@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections import Counter
 from email.utils import formatdate
 
 import pytest
@@ -28,8 +29,9 @@ def garbage(request):
 AGAIN, FAILED, UNKNOWN = ("succeeded", 2), ("failed", 1), ("unknown", 1)
 TABLE = [
     (204, ("succeeded", 1), ("succeeded", 1)),
-    *((reply, AGAIN, AGAIN) for reply in (429, 408, 425, (503, "", {"Retry-After": 0}), 409, 507)),
-    *((reply, AGAIN, UNKNOWN) for reply in (500, 502, 503, 504, (500, "", {"Retry-After": 0}), DROP, cut_off, garbage)),
+    *((reply, AGAIN, AGAIN) for reply in (429, 425, (503, "", {"Retry-After": 0}), 409, 507)),
+    *((reply, AGAIN, UNKNOWN) for reply in (408, 500, 502, 503, 504, (500, "", {"Retry-After": 0}))),
+    *((reply, AGAIN, UNKNOWN) for reply in (DROP, cut_off, garbage)),
     *(((status, "", MOVED), FAILED, UNKNOWN) for status in (302, 303)),
     *(((status, "", MOVED), FAILED, FAILED) for status in (301, 307, 308)),
     *((status, FAILED, FAILED) for status in (400, 403, 404, 413, 422)),
@@ -57,7 +59,7 @@ def test_the_table(work, api, options, idempotent):
 
 
 def test_results_say_what_happened_and_what_to_do(work, api):
-    script(api, {1: 502, 2: (301, "", MOVED), 3: DROP, 4: (400, "é" * 5000), 5: 408, 6: [429] * 4 + [200], 7: HANG})
+    script(api, {1: 502, 2: (301, "", MOVED), 3: DROP, 4: (400, "é" * 5000), 5: 425, 6: [429] * 4 + [200], 7: HANG})
     prepare(work, api.url, 7, retry={"max_attempts": 3}, execution=SHORT)
     expect(work.run("run", "job.yaml"), 1)
     results = last_results(work)
@@ -66,7 +68,7 @@ def test_results_say_what_happened_and_what_to_do(work, api):
         ("failed", "http_redirect", 301, 1),
         ("unknown", "network_error", None, 1),
         ("failed", "http_client_error", 400, 1),
-        ("failed", "http_client_error", 408, 3),
+        ("failed", "http_client_error", 425, 3),
         ("succeeded", "success", 200, 1),
         ("unknown", "timeout_error", None, 1),
     ]
@@ -86,7 +88,7 @@ def test_a_keyed_request_stays_unknown_if_no_later_attempt_settles_it(work, api)
 
 
 def test_a_delete_that_finds_nothing_succeeded_only_after_an_attempt_in_doubt(work, api):
-    script(api, {1: [DROP, 404], 2: 404, 3: [408, 404], 4: [HANG, 404]})
+    script(api, {1: [DROP, 404], 2: 404, 3: [425, 404], 4: [HANG, 404]})
     prepare(work, api.url, 4, {"method": "DELETE", "url": api.url + "/{{ row.id }}", "json": None}, execution=SHORT)
     work.run("run", "job.yaml")
     assert work.outcomes() == {1: "succeeded", 2: "failed", 3: "failed", 4: "succeeded"}
@@ -161,7 +163,7 @@ def test_a_run_that_spoils_every_row_halts_after_twenty(work, api, reply, expect
 
 
 def test_failures_after_a_success_do_not_halt(work, api):
-    api.handler = lambda request: 200 if request.number == 1 else 403
+    api.handler = lambda request: 200 if request.number == 1 else 422
     prepare(work, api.url, 30)
     expect(work.run("run", "job.yaml"), 1)
     assert counts(work) == {"succeeded": 1, "failed": 29}
@@ -207,7 +209,7 @@ def test_rules(work, api):
         ((200, {"busy": True}), "failed", 2),
         ((200, {"error": "no channel"}), "failed", 1),
         ((502, page), "unknown", 1),
-        ([(429, page), (408, page), ok], "succeeded", 3),
+        ([(429, page), (425, page), ok], "succeeded", 3),
         ((200, {"closed": "Monday"}), None, 1),
         (ok, None, 0),
     ]
@@ -220,10 +222,10 @@ def test_rules(work, api):
 
 def test_a_rule_that_cannot_be_applied_leaves_unknown_only_what_is_in_doubt(work, api):
     junk, fine = {"n": "x"}, (200, {"n": 0})
-    script(api, {1: (200, junk), 2: (400, junk), 3: [(429, junk), fine], 4: [(408, junk), fine]})
+    script(api, {1: [(429, junk), fine], 2: (400, junk), 3: (200, junk), 4: [(425, junk), fine]})
     prepare(work, api.url, 4, {"rules": [{"if": "body.n | int > status", "then": "fail"}]})
     expect(work.run("run", "job.yaml"), 1, "rule could not be applied")
-    assert work.outcomes() == {1: "unknown", 2: "failed", 3: "succeeded", 4: "succeeded"}
+    assert work.outcomes() == {1: "succeeded", 2: "failed", 3: "unknown", 4: "succeeded"}
 
 
 def test_no_reply_is_odd_enough_to_break_the_run(work, api):
@@ -242,12 +244,11 @@ def test_no_reply_is_odd_enough_to_break_the_run(work, api):
     replies += [[(503, "", {"Retry-After": wait}), 200] for wait in ("-1", "nan", "soon", "\xe9")]
     script(api, dict(enumerate(replies, 1)))
     rule = {"if": "status == 400", "then": "fail", "message": "{{ body.a }}", "wait": "body.a"}
-    prepare(
-        work, api.url, len(replies), {"rules": [rule]}, output={"file": "o.jsonl", "columns": {"a": "{{ body.a }}"}}
-    )
-    finished = work.run("run", "job.yaml")
-    for _ in range(6 * len(kinds)):  # the value for `a` is there, but is past a limit: that must not pass in silence
-        assert finished.code == 3 and "succeeded, but the reply" in finished.err
-        finished = work.run("resume")
-    expect(finished, 1)
-    assert list(work.outcomes().values())[:-4] == ["succeeded", "failed"] * len(bodies) * len(kinds)
+    columns = {"a": "{{ body.a | default(none) }}"}
+    prepare(work, api.url, len(replies), {"rules": [rule]}, output={"file": "o.jsonl", "columns": columns})
+    expect(work.run("run", "job.yaml"), 1)
+    results = list(last_results(work).values())[:-4]
+    assert {result["classification"] for result in results[1::2]} == {"http_client_error"}
+    # Where the value for `a` is there but past a limit, that must not pass in silence.
+    found = Counter(result["classification"] for result in results[::2])
+    assert found == {"success": 5 * len(kinds), "bad_column": 6 * len(kinds)}

@@ -219,8 +219,7 @@ def test_a_reply_that_trickles_meets_a_deadline(work, api, start):
     assert [(r["outcome"], r["classification"]) for r in work.results()] == [("unknown", "timeout_error")]
 
 
-@pytest.mark.parametrize(("options", "outcome"), [(READS_BODY, "unknown"), ({}, "succeeded")])
-def test_a_huge_reply_meets_a_size_limit(work, api, options, outcome):
+def test_a_huge_reply_meets_a_size_limit(work, api):
     def endless(request):
         request.write(b"HTTP/1.1 200 OK\r\n\r\n")
         for _ in range(1000):
@@ -228,10 +227,10 @@ def test_a_huge_reply_meets_a_size_limit(work, api, options, outcome):
         raise AssertionError("a gigabyte was read")
 
     script(api, {1: endless, 2: (200, gzip.compress(bytes(70 << 20), 1), {"Content-Encoding": "gzip"})})
-    prepare(work, api.url, 3, options)
+    prepare(work, api.url, 3)
     work.run("run", "job.yaml")
-    assert work.outcomes() == {1: outcome, 2: outcome, 3: "succeeded"}
-    assert outcome == "succeeded" or "64 MB" in last_results(work)[2]["error"]
+    assert work.outcomes() == {1: "unknown", 2: "unknown", 3: "succeeded"}
+    assert "64 MB" in last_results(work)[2]["error"]
 
 
 def test_a_header_arrives_in_any_script(work, api):
