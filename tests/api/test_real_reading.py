@@ -160,3 +160,24 @@ def test_kinto_syncs_into_meilisearch(work, kinto, meilisearch, unique):
     kinto.call("PUT", f"/v1{records}/new", {"data": {"code": "added"}})
     assert sync() == 132
     assert sync() == 132
+
+
+def test_gitea_is_never_done_with_pages_left(work, gitea, unique):
+    issues = gitea.create_repository(unique)
+    open_issues(gitea, issues, range(1, 8))
+
+    def pull(host="127.0.0.1", **paging):
+        url = (gitea.url + issues).replace("127.0.0.1", host)
+        http = {"url": url, "auth": {"bearer": gitea.token}, "query": {"limit": 3}}
+        work.job({"input": {"http": http, **paging}, "output": {"file": f"{host}.jsonl"}})
+        return work.run("run", "job.yaml")
+
+    # Its links name the address in its own settings, whatever address it was asked at.
+    for finished, advice in [
+        (pull(), "paginate: {next_url: links.next}"),
+        (pull(paginate={"next_url": "links.nxt"}), "links.nxt"),
+        (pull("localhost", paginate={"next_url": "links.next"}), "other_origin"),
+    ]:
+        assert finished.code == 3 and advice in finished.err and "Done" not in finished.err
+    assert pull("localhost", paginate={"next_url": "links.next", "other_origin": "rewrite"}).code == 0
+    assert sorted(issue["number"] for issue in work.jsonl("localhost.jsonl")) == list(range(1, 8))
