@@ -129,7 +129,7 @@ def test_columns(work, api):
 def test_a_workbook_that_unpacks_hugely_is_refused(work, api):
     send(work, api, "a.xlsx", b"")
     with zipfile.ZipFile(work.path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("xl/sharedStrings.xml", " " * 1000)
+        archive.writestr("xl/workbook.xml", " " * 1000)
         archive.filelist[0].file_size = 4_000_000_000  # packing that much would take the suite ten seconds
     run(work, 2, "a.xlsx unpacks to more than", "Save the sheet as CSV")
     with xlsxwriter.Workbook(work.path / "a.xlsx") as book:
@@ -207,12 +207,12 @@ NEEDS_OK = [{"if": "not body.ok", "then": "fail"}]
 
 
 def test_a_reply_too_large_for_a_rule_leaves_its_row_unknown(work, api):
-    handlers = [*(handler for handler, _ in REPLIES), lambda request: (200, {"ok": "x" * 20_000_000})]
+    handlers = [lambda request: (200, {"ok": "x" * 20_000_000}), *(handler for handler, _ in REPLIES)]
     api.handler = lambda request: handlers[request.number - 1](request)
     send(work, api, "a.csv", "v\n1\n2\n3\n4\n5", rules=NEEDS_OK)
     run(work, 1, "Ask for less")
-    assert list(work.outcomes().values()) == ["unknown"] * 4 + ["succeeded"]
-    assert all(words in errors(work)[number] for number, (_, words) in enumerate(REPLIES, 1))
+    assert list(work.outcomes().values()) == ["succeeded"] + ["unknown"] * 4
+    assert all(words in errors(work)[number] for number, (_, words) in enumerate(REPLIES, 2))
 
 
 @pytest.mark.parametrize(("handler", "words"), REPLIES, ids=["huge", "endless", "compressed", "many values"])
@@ -238,11 +238,13 @@ def test_nesting_and_numbers_in_a_page(work, api):
 
 def test_a_reply_that_cannot_be_read_is_not_taken_for_one_that_lacks_a_field(work, api):
     bad = [*map(nested, TOO_DEEP), *(f'{{"v":{number}}}' for number in TOO_LONG)]
-    replies = [reply for each in bad for reply in (each, nested(200))]  # 20 unknown rows in a row would halt
-    api.handler = lambda request: (200, replies[request.number - 1].encode())
-    send(work, api, "a.csv", "v\n" + "1\n" * len(replies), rules=[{"if": "not body.v", "then": "fail"}])
-    run(work, 1, NESTING, "out of range")
-    assert list(work.outcomes().values()) == ["unknown", "succeeded"] * len(bad)
+    for some in (bad[start : start + 19] for start in range(0, len(bad), 19)):  # 20 unknown rows would halt
+        replies = iter([nested(200), *some])
+        api.handler = lambda request, replies=replies: (200, next(replies).encode())
+        send(work, api, "a.csv", "v\n1" + "\n1" * len(some), rules=[{"if": "not body.v", "then": "fail"}])
+        assert work.run("run", "job.yaml", "--again").code == 1
+        assert list(work.outcomes().values()) == ["succeeded"] + ["unknown"] * len(some)
+        assert all(NESTING in error or "out of range" in error for error in errors(work).values() if error)
 
 
 def test_a_deep_reply_can_be_carried_between_steps_and_written_as_text(work, api):
@@ -256,13 +258,13 @@ def test_a_deep_reply_can_be_carried_between_steps_and_written_as_text(work, api
     assert [row["first"] for row in work.jsonl("out.jsonl")] == [json.loads(replies[0]), *replies[1:]]
 
 
-def test_an_output_column_from_a_deep_reply_halts_with_its_row_recorded(work, api):
+def test_an_output_column_from_a_deep_reply_fails_its_row_and_says_that_it_was_applied(work, api):
     api.handler = lambda request: (200, nested(1100).encode())
     work.write("a.csv", "n\n1\n2")
     output = {"file": "out.csv", "columns": {"v": "{{ body.v }}"}}
     work.job({"input": {"file": "a.csv"}, "request": {"url": api.url}, "output": output})
-    run(work, 3, "row 1 succeeded", NESTING)
-    assert work.outcomes() == {1: "succeeded"}
+    run(work, 1, "was applied", NESTING)
+    assert work.outcomes() == {1: "failed", 2: "failed"}
 
 
 TRICKY = st.text('[]{}"\\n', max_size=6)

@@ -67,7 +67,7 @@ def query(work, sql):
 def run(work):
     done = work.run("run", "job.yaml")
     assert done.code == 0, done.err
-    return work.summary()["input_total"]
+    return work.summary()["succeeded"]
 
 
 def test_faker_into_sqlite_and_a_second_run_reads_nothing(work):

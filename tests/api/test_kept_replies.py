@@ -5,6 +5,7 @@ from harness import DROP
 from sending import counts, expect, last_results, prepare, row_of, rows_of, script, sent
 
 RUN = ("run", "job.yaml")
+BY_OK = {"size": 2, "results": "body.results", "rules": [{"if": "not result.ok", "then": "fail"}]}
 
 
 def with_ids(request):
@@ -44,7 +45,7 @@ def test_one_wrong_column_beside_a_right_one_halts_at_the_end(work, api):
 
 def test_a_wrong_path_into_a_batch_s_results_is_corrected_too(work, api):
     api.handler = lambda request: (200, {"results": [{"id": f"new{row}"} for row in rows_of(request)]})
-    batch = {"size": 2, "results": {"items": "body.results", "success": "true"}}
+    batch = {"size": 2, "results": "body.results"}
     prepare(work, api.url, 4, batch=batch, output=output(new="{{ result.uid }}"))
     expect(work.run(*RUN), 3, "output.columns.new")
     prepare(work, api.url, 4, batch=batch, output=output(new="{{ result.id }}"))
@@ -150,7 +151,7 @@ def test_a_broken_rule_is_corrected_with_no_request(work, api):
 def test_a_wrong_path_to_a_batch_s_results_is_corrected_with_no_request(work, api):
     api.handler = lambda request: (200, {"results": [{"ok": row != 2} for row in rows_of(request)]})
     for items, code in (("body.items", 3), ("body.results", 1)):
-        prepare(work, api.url, 4, batch={"size": 2, "results": {"items": items, "success": "result.ok"}})
+        prepare(work, api.url, 4, batch=BY_OK | {"results": items})
         expect(work.run(*RUN), code)
     assert counts(work) == {"succeeded": 3, "failed": 1} and len(api.requests) == 2
 
@@ -173,7 +174,7 @@ def test_a_partial_outage_leaves_twenty_rows_unknown_and_no_more(work, api):
 
 def test_batches_that_all_fail_alike_halt(work, api):
     api.handler = lambda request: (200, {"results": [{"ok": False} for _ in request.json]})
-    prepare(work, api.url, 200, batch={"size": 2, "results": {"items": "body.results", "success": "result.ok"}})
+    prepare(work, api.url, 200, batch=BY_OK)
     expect(work.run(*RUN), 3)
     assert counts(work) == {"failed": 40, "unprocessed": 160}
 

@@ -105,7 +105,7 @@ def test_a_slow_row_holds_up_nothing_and_results_come_as_they_finish(work, api):
 
 @pytest.mark.parametrize("owner", ["execution", "request"])
 def test_a_retry_waits_for_the_rate_limit_too(work, api, owner):
-    api.handler = lambda request: 408
+    api.handler = lambda request: 425
     prepare(work, api.url, 8, concurrency=8, **{owner: {"rate_limit": {"requests_per_hour": 1}}})
     process = start(work, api, 1, "run", "job.yaml", "--verbose")
     wait_for(lambda: "rate limit" in process.err)

@@ -231,9 +231,7 @@ def test_different_rows_of_two_parents_may_not_share_a_key(work, api, name_in_se
         200,
         {"data": [{"id": 1, "name": "same" if "1" in request.path else name_in_second}]},
     )
-    read = one_page(
-        api, http={"url": api.url + "/{{ parent.id }}"}, each={"rows": [{"id": 1}, {"id": 2}]}, key="row.id"
-    )
+    read = one_page(api, http={"url": api.url + "/{{ parent.id }}"}, each=[{"id": 1}, {"id": 2}], key="row.id")
     pull(work, read, "table")
     assert ("[parent.id, row.id]" in run(work, code=code).err) == bool(code)
     assert sql(work.path / "out.db", "SELECT name FROM items") == [("same",)]

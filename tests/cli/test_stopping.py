@@ -24,7 +24,7 @@ def state(work):
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_stop_lets_active_rows_finish_with_their_retries(work, api, number, code):
-    good, flaky = Hold(), Hold(408)
+    good, flaky = Hold(), Hold(425)
     script(api, {1: good, 2: [flaky, 429, 200], 3: good})
     prepare(work, api.url, 8, concurrency=3)
     interrupt(process := start(work, api, 3), number)
@@ -57,7 +57,7 @@ def test_the_second_interrupt_abandons_requests_in_flight(work, api, method, out
 
 
 def test_a_forced_stop_in_a_backoff_leaves_no_doubt(work, api):
-    script(api, {1: [408, 200]})
+    script(api, {1: [425, 200]})
     prepare(work, api.url, 1, retry={"initial_backoff_seconds": 50, "max_backoff_seconds": 50})
     process = work.start("run", "job.yaml")
     wait_for(lambda: "waiting to retry" in process.err)
@@ -75,7 +75,7 @@ def test_a_stop_does_not_wait_for_rows_that_only_queue_for_a_permit(work, api):
 
 
 def test_a_stop_does_not_wait_an_hour_for_the_permit_of_a_retry(work, api):
-    script(api, {1: 408})
+    script(api, {1: 425})
     prepare(work, api.url, 2, execution={"rate_limit": {"requests_per_hour": 1}})
     interrupt(process := start(work, api, 1))
     expect(process.finish(20), 130)

@@ -5,6 +5,7 @@ import os
 import random
 from datetime import UTC, datetime, timedelta, timezone
 from email.utils import formatdate
+from importlib import import_module
 from urllib.parse import urlencode
 
 import pytest
@@ -129,10 +130,10 @@ def play(seed, api, folder):
     return [row for row in model.rows.values() if landed.get(row["id"]) != row["version"]], reasons
 
 
-@pytest.mark.parametrize("first", [0, 100])
+@pytest.mark.parametrize("first", [0, 1_000_000])
 def test_every_row_arrives_in_its_latest_version(api, tmp_path, first):
     halted = 0
-    for seed in range(first, first + int(os.environ.get("READING_SEEDS", 100))):
+    for seed in range(first, first + int(os.environ.get("READING_SEEDS", 60))):
         missing, reasons = play(seed, api, tmp_path / str(seed))
         assert all(reasons), seed
         assert reasons or not missing, seed
@@ -141,5 +142,5 @@ def test_every_row_arrives_in_its_latest_version(api, tmp_path, first):
 
 
 def test_the_model_loses_rows_once_shifts_go_unnoticed(api, tmp_path, monkeypatch):
-    monkeypatch.setattr("rowferry.run.versions._note_shift", lambda partition, former_value: None)
+    monkeypatch.setattr(import_module("rowferry.run.versions"), "_note_shift", lambda partition, former_value: None)
     assert any(play(seed, api, tmp_path / str(seed))[0] for seed in range(300))

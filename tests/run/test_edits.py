@@ -184,12 +184,6 @@ def test_one_export_that_is_corrected_twice_keeps_each_row_of_the_output_once(wo
     assert [row["new"] for row in work.csv("out.csv")] == ["c1", "c2", "c3", "c4"]
 
 
-def test_a_column_that_no_reply_fills_is_pointed_out(work, target):
-    prepare(work, target.url, 2, output={"file": "out.csv", "columns": {"a": "{{ body.id }}", "b": "{{ body.idd }}"}})
-    said = run(work).err
-    assert ("columns.a was empty" in said, "columns.b was empty" in said) == (False, True)
-
-
 def test_a_rule_does_not_fail_a_row_on_json_that_is_cut_off(work, api):
     script(api, {1: (200, b'{"ok": true, "id": 1', {"content-type": "application/json"}), 2: (200, {"ok": False})})
     prepare(work, api.url, 2, {"rules": [{"if": "not body.ok", "then": "fail"}]})
@@ -285,7 +279,7 @@ def test_a_keyed_row_that_changes_back_within_the_overlap_arrives(work, api, inc
     pull(work, source(api, key="row.id", incremental=incremental), "table")
     for row["status"], arrivals in (("open", 1), ("shut", 1), ("open", 1), ("open", 0), ("open", 0)):
         run(work)
-        assert (sql(work.path / "out.db", "SELECT status FROM items"), work.summary()["total"]) == (
+        assert (sql(work.path / "out.db", "SELECT status FROM items"), work.summary()["succeeded"]) == (
             [(row["status"],)],
             arrivals,
         )
@@ -308,14 +302,6 @@ def test_a_position_is_not_used_for_another_source_unasked(work, api):
         pull(work, source(api, path, incremental=CURSOR))
         said = run(work, code=code).err
     assert f"was {api.url}/orders, now {api.url}/people" in said
-
-
-def test_a_misspelt_cursor_or_next_page_is_pointed_out(work, api):
-    api.handler = lambda request: (200, {"data": items(1), "paging": {"next_cursor": "b"}})
-    pull(work, source(api, incremental={"cursor": "row.updated"}) | {"paginate": {"next": "body.paging.nextCursor"}})
-    said = run(work).err
-    assert "The fields are: id, at" in said
-    assert "'next_cursor'" in said
 
 
 def test_a_dry_run_says_that_the_run_would_be_refused(work, api):

@@ -88,7 +88,7 @@ def test_a_stop_while_reading_sends_no_row_twice(work, api, target, how, command
     interrupt(work, api, lambda request: request.query.get("page") == "6", how)
     assert work.run(*command).code in ((0, 1) if how == "kill" else (0,))
     assert_each_sent_once(work, target, 10)
-    assert work.summary()["total"] == 10
+    assert work.summary()["total"] - work.summary()["dropped"] == 10
 
 
 def test_a_kill_while_sending_leaves_that_row_unknown(work, api, target):

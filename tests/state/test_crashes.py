@@ -100,7 +100,7 @@ def test_the_zip_codes_arrive_whole_through_a_kill(work, api, shared):
     assert counts(work)["unknown"] <= crash_cost(api, 8)
 
 
-@pytest.mark.parametrize("reply", [408, (429, "", {"Retry-After": 600})])
+@pytest.mark.parametrize("reply", [425, (429, "", {"Retry-After": 600})])
 def test_a_crash_while_waiting_to_go_again_leaves_no_doubt(work, api, reply):
     script(api, {1: [reply, 200]})
     prepare(work, api.url, 2, retry={"initial_backoff_seconds": 600, "max_backoff_seconds": 600})
@@ -112,7 +112,7 @@ def test_a_crash_while_waiting_to_go_again_leaves_no_doubt(work, api, reply):
 
 
 def test_a_crash_in_a_second_attempt_is_unknown(work, api):
-    script(api, {1: [408, HANG]})
+    script(api, {1: [425, HANG]})
     prepare(work, api.url, 2)
     kill(start(work, api, 2))
     expect(work.run("resume"), 1)
@@ -143,12 +143,15 @@ def test_an_idempotency_key_does_not_cover_a_body_that_changes(work, api, job):
     assert len(api.requests) == 1 and counts(work) == {"unknown": 1}
 
 
-@pytest.mark.parametrize(("hours", "outcome", "requests"), [(23, "succeeded", 2), (25, "unknown", 1)])
-def test_an_idempotency_key_is_trusted_for_a_day(work, api, hours, outcome, requests):
+@pytest.mark.parametrize(
+    ("lasts", "minutes", "outcome", "requests"),
+    [(None, 4, "succeeded", 2), (None, 6, "unknown", 1), ("24h", 1400, "succeeded", 2), ("24h", 1450, "unknown", 1)],
+)
+def test_an_idempotency_key_is_trusted_for_as_long_as_it_lasts(work, api, lasts, minutes, outcome, requests):
     script(api, {1: [HANG, 200]})
-    prepare(work, api.url, 1, {"idempotency_key": "Idempotency-Key"})
+    prepare(work, api.url, 1, {"idempotency_key": "Idempotency-Key", "idempotency_key_lasts": lasts})
     kill(start(work, api, 1))
-    later = Options(services=Services(Clock(time.monotonic, lambda: time.time() + hours * 3600)))
+    later = Options(services=Services(Clock(time.monotonic, lambda: time.time() + minutes * 60)))
     asyncio.run(resume(Job.load(work.path / "job.yaml"), later))
     assert counts(work) == {outcome: 1} and len(api.requests) == requests
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import textwrap
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -57,7 +58,7 @@ def describe(summary: Summary, subject: Subject | None, verbose: bool = False, t
         if len(summary.streams) > 1 or read.status != "COMPLETE":
             left = f", {read.partitions_left:,} partitions left" if read.partitions_left else ""
             lines.append(printable(f"  {name}: {read.status}, {read.records:,} records{left}"))
-            lines += [f"    {_one_line(error, verbose)}" for error in read.errors]
+            lines += [textwrap.indent(printable(error), "    ") for error in read.errors]
     causes = summary.causes if verbose else summary.causes[:SHOWN_CAUSES]
     for cause in causes:
         lines.append(f"  {styled(f'{cause.count:,} {cause.outcome}', cause.outcome)}{_where(cause)}")

@@ -51,7 +51,6 @@ def stage_file(
     for_people: bool = False,
 ) -> None:
     """Writes the whole new content of `target` into `temporary`. The caller syncs and renames it."""
-    check_target(target, append=append)
     is_gzip = target.name.lower().endswith(".gz")
     temporary.parent.mkdir(parents=True, exist_ok=True)
     with temporary.open("wb") as file, ExitStack() as stack:

@@ -76,7 +76,7 @@ def in_doubt(store: Store, run: Run) -> Iterator[tuple[int, Row]]:
     for view in store.views() if run.risks and run.accepted else ():
         for row in view.begun(run.risks):
             # A failed row that --retry has begun to send can no longer be said to have failed.
-            if row.history.verdict == INTERRUPTED or row.history.previous:
+            if row.history.verdict == INTERRUPTED or row.history.retried:
                 yield view.number, row
 
 
