@@ -27,6 +27,7 @@ SPELLINGS = {
     "offset": spelled(WEST, "%Y-%m-%dT%H:%M:%S-08:00"),
     "local": spelled(WEST, "%Y-%m-%d %H:%M:%S"),
     "seconds": int,
+    "serial": lambda seconds: seconds - BEGINNING + 10**7,
     "milliseconds": lambda seconds: seconds * 1000,
 }
 ORDERS = {
@@ -98,7 +99,7 @@ class MovingApi:
         return rows[int(page) if self.paging == "offset" else (int(page) - 1) * self.size :]
 
     def _tick(self):
-        self.now += self.random.choice([0, 0, 1, 3, 20_000])
+        self.now += self.random.choice([0, 0, 1, 3, 20_000]) + (self.spelling == "serial")
 
     def _insert(self):
         self._tick()

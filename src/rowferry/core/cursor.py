@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from rowferry.core.errors import ReadError, nearest
 from rowferry.core.ranges import Ranges
-from rowferry.core.reading import NEW_PASS, Page, Partition
+from rowferry.core.reading import NEW_PASS, Page, Partition, id_field
 from rowferry.core.times import from_epoch, has_zone, parse_time, spell_like
 from rowferry.core.values import OMIT, Missing, Record, to_text
 
@@ -27,6 +27,7 @@ _SORTS_AS_TEXT = re.compile(r"(?!\d\d?[/.-]\w{1,3}[/.-]\d)\S+|\d{4}.*")
 _SERIAL_NUMBER = re.compile(r"(?<=[-_/#.:])\d{1,11}$")
 """As in INV-999, which INV-1000 follows."""
 _WESTMOST_SECONDS = 12 * 3600
+_YEAR_2001 = 10**9
 _UNPADDED_DATE = re.compile(r"\d{4}[/.-](\d[/.-]\d|\d\d[/.-]\d(?!\d))")
 
 
@@ -41,6 +42,8 @@ class Position(Struct, omit_defaults=True):
     """The key of `incremental` that it was kept for."""
     floor: Any = None
     """The rows below this cursor value are no longer remembered, so they must not be read again."""
+    reached: Any = None
+    """The greatest cursor value that was read, where `value` is held back from it."""
 
 
 def _claimed(position: Position, kind: str) -> Position:
@@ -94,6 +97,13 @@ def _no_later_than(value: Any, began: int) -> Any:
     if isinstance(ranked, int | Decimal) and began < ranked / _ticks_per_second(ranked) < began + 86400:
         return _spelled(began * _ticks_per_second(ranked), value)
     return value
+
+
+def _is_time(value: Any, began: int) -> bool:
+    ranked = rank(value)
+    if isinstance(ranked, int | Decimal):
+        return _YEAR_2001 < ranked / _ticks_per_second(ranked) < began + 86400
+    return isinstance(ranked, datetime)
 
 
 def _is_span(mark: Any) -> bool:
@@ -154,9 +164,12 @@ class TokenCursor(Cursor):
 class ValueCursor(Cursor):
     incremental = True
 
-    def __init__(self, read: Callable[[list[Record]], list[Any]], start: Any, lookback_seconds: float) -> None:
-        """`read` gives what the job's `cursor` comes to for each row."""
+    def __init__(
+        self, read: Callable[[list[Record]], list[Any]], start: Any, lookback_seconds: float, is_paged: bool = False
+    ) -> None:
+        """`read` gives what the job's `cursor` comes to for each row. `is_paged` if rows can change between pages."""
         self._read, self._start, self._lookback = read, start, lookback_seconds
+        self._is_paged, self._is_id = is_paged, False
         self.keeps_floor = True
         """Whether a lookback that has been made longer grows only as the position moves on."""
         self._is_proven = False
@@ -193,6 +206,8 @@ class ValueCursor(Cursor):
         if not ranks:
             return None, None
         keep = None
+        if self._is_paged and (name := id_field(page.rows)):
+            self._is_id = values[0] == page.rows[0][name] and values[-1] == page.rows[-1].get(name)
         try:
             top = max(ranks, key=ranks.__getitem__)
             if partition.highest is None or ranks[top] > rank(partition.highest):
@@ -228,6 +243,8 @@ class ValueCursor(Cursor):
     def _note_order(self, partition: Partition, least: Any, top: Any) -> None:
         if partition.top is not None and least < rank(partition.top):
             partition.is_ascending = False
+        if partition.top is None:
+            partition.first_top = top
         if partition.top is None or rank(top) > rank(partition.top):
             partition.top = top
 
@@ -249,6 +266,11 @@ class ValueCursor(Cursor):
         # A row that was edited while nobody read cannot be seen to come twice.
         if partition.was_resumed and value is not partition.highest:
             return position
+        if self._may_have_passed_a_row(partition):
+            # No clock says when the pass began, but these values were there by then.
+            earlier = [each for each in (partition.first_top, position.reached) if each is not None]
+            position = replace(position, reached=value)
+            value = min(value, max(earlier, key=rank), key=rank)
         if partition.has_shifted:
             if not partition.is_ascending:
                 return position
@@ -257,6 +279,12 @@ class ValueCursor(Cursor):
         position = replace(position, value=value) if is_further else position
         state = self.state(position)
         return replace(position, floor=None if state == self._start else state)
+
+    def _may_have_passed_a_row(self, partition: Partition) -> bool:
+        """A serial number goes to a row on a page that was read, and then a greater one to a row on a later page."""
+        if not self._is_paged or partition.first_top is None or (self._is_id and partition.is_ascending):
+            return False
+        return not _is_time(partition.highest, math.floor(partition.began or 0))
 
     def remembers(self, mark: Any, position: Position) -> bool:
         state = self.state(position)

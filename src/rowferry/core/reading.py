@@ -92,6 +92,8 @@ class Partition(Struct, kw_only=True):
     last_total: int | None = None
     top: Any = None
     """The greatest cursor value of the pass."""
+    first_top: Any = None
+    """That of its first page."""
     is_ascending: bool = True
     """No page has had a cursor value below those of the pages before it."""
     was_resumed: bool = False
@@ -108,7 +110,7 @@ class Partition(Struct, kw_only=True):
 
 
 NEW_PASS: dict[str, Any] = {
-    **dict.fromkeys(("token", "first_total", "last_total", "top", "shifted_at")),
+    **dict.fromkeys(("token", "first_total", "last_total", "top", "first_top", "shifted_at")),
     "count": 0,
     "is_ascending": True,
     "was_resumed": False,

@@ -205,7 +205,8 @@ class LevelPlan:
         except ReadError as error:
             raise self.error(("incremental", "start"), str(error)) from None
 
-        return ValueCursor(lambda rows: [read({"row": row}) for row in rows], start, lookback)
+        is_paged = self.spec.paging is not None
+        return ValueCursor(lambda rows: [read({"row": row}) for row in rows], start, lookback, is_paged)
 
     def _compiler(self, names: Collection[str], lenient: bool = False) -> Compiler:
         self.compilers.append(self._make(names, lenient))
