@@ -100,7 +100,7 @@ def test_results_are_matched_and_a_row_with_none_is_unknown(work, api, match, na
 
 
 def test_a_reply_that_says_nothing_of_its_rows_leaves_them_unknown(work, api):
-    in_turn(api, statuses(201, 201, 201), statuses(201, 201), (200, "<html>"), DROP, 500, 400)
+    in_turn(api, statuses(201, 201, 201), (200, {}), (200, "<html>"), DROP, 500, 400)
     prepare(work, api.url, 18, batch=BY_STATUS)
     expect(work.run("run", "job.yaml"), 1)
     outcomes = work.outcomes()

@@ -156,6 +156,62 @@ def test_a_wrong_path_to_a_batch_s_results_is_corrected_with_no_request(work, ap
     assert counts(work) == {"succeeded": 3, "failed": 1} and len(api.requests) == 2
 
 
+@pytest.mark.parametrize(
+    ("wrong", "short_reply"), [({"match_key": "result.uid"}, None), ({}, 2)], ids=["matches none", "wrong length"]
+)
+def test_results_that_cannot_be_matched_are_matched_once_the_job_is_corrected(work, api, wrong, short_reply):
+    def bulk(request):
+        extra = [{"id": 0}] if request.number == short_reply else []
+        return 200, {"results": [{"id": row, "ok": True} for row in rows_of(request)] + extra}
+
+    api.handler = bulk
+    for batch, code in ((wrong, 3), ({"match_key": "result.id"}, 0)):
+        prepare(work, api.url, 6, batch=BY_OK | batch, input={"file": "rows.csv", "key": "row.id"})
+        expect(work.run(*RUN), code)
+    assert len(api.requests) == 3
+
+
+def test_an_error_in_one_result_that_no_rule_judges_halts(work, api):
+    api.handler = lambda request: (200, {"results": [{"ok": row != 4} for row in rows_of(request)]})
+    prepare(work, api.url, 6, batch=BY_OK | {"rules": []})
+    expect(work.run(*RUN), 3, "{if: result.ok == false, then: fail}", "batch.rules")
+    prepare(work, api.url, 6, batch=BY_OK)
+    expect(work.run("resume"), 1)
+    assert counts(work) == {"succeeded": 5, "failed": 1} and len(api.requests) == 3
+
+
+@pytest.mark.parametrize("then", ["fail", "retry"])
+@pytest.mark.parametrize(("corrected", "code"), [("not body.made", 0), ("not body.mad | default(false)", 1)])
+def test_a_rule_that_holds_only_for_a_missing_field_halts_the_first_request(work, api, then, corrected, code):
+    api.handler = lambda request: (200, {"made": True})
+    prepare(work, api.url, 2, {"rules": [{"if": "not body.mad", "then": then}]})
+    expect(work.run(*RUN), 3, "has no `body.mad`")
+    prepare(work, api.url, 2, {"rules": [{"if": corrected, "then": "fail"}]})
+    expect(work.run("resume"), code)
+    assert sent(api) == [1, 2]
+
+
+def test_so_does_such_a_rule_for_a_batch_s_results(work, api):
+    api.handler = lambda request: (200, {"results": [{"made": True} for _ in request.json]})
+    for field, code in (("mad", 3), ("made", 0)):
+        prepare(work, api.url, 4, batch=BY_OK | {"rules": [{"if": f"not result.{field}", "then": "fail"}]})
+        expect(work.run(*RUN), code)
+    assert len(api.requests) == 2
+
+
+def test_a_reply_that_gives_its_error_in_place_of_the_field_simply_fails(work, api):
+    script(api, {1: (200, {"error": "taken"}), 2: (200, {"id": 7}), 3: 200})
+    prepare(work, api.url, 3, {"rules": [{"if": "not body.id", "then": "fail"}]})
+    expect(work.run(*RUN), 1)
+    assert work.outcomes() == {1: "failed", 2: "succeeded", 3: "failed"}
+
+
+def test_a_rule_for_one_kind_of_error_does_not_pass_the_others(work, api):
+    api.handler = lambda request: (200, {"errors": [{"type": "INTERNAL"}]})
+    prepare(work, api.url, 1, {"rules": [{"if": "body.errors[0].type == 'RATE_LIMITED'", "then": "throttle"}]})
+    expect(work.run(*RUN), 3, "INTERNAL")
+
+
 def test_a_kept_reply_holds_no_credential(work, api):
     api.handler = lambda request: (200, {"error": request.headers["Authorization"]}, {"Set-Cookie": "s=cookie-value"})
     prepare(work, api.url, 1, {"auth": {"bearer": "{{ env.KEY }}"}})

@@ -4,7 +4,7 @@ import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from feeds import asked, ids, items, landed, page_of, pull, run, source, sql, stamp
+from feeds import OUTPUTS, asked, ids, items, landed, page_of, pull, run, source, sql, stamp
 from harness import DROP, Api
 from sending import counts
 
@@ -23,6 +23,14 @@ def one_page(api, **more):
         ({"has_more": True}, {}, "while: body.has_more"),
         ({"meta": {"next_cursor": "abc"}}, {}, "next: body.meta.next_cursor"),
         ({"next": "https://api.example.com/?page=2"}, {}, "next_url: body.next"),
+        ({"@odata.nextLink": "https://a.example/2"}, {}, """next_url: "body['@odata.nextLink']"}"""),
+        ({"a": {"b": {"c": {"d": {"hasNextPage": True, "endCursor": "x"}}}}}, {}, "next: body.a.b.c.d.endCursor"),
+        ({"object": "list", "has_more": True}, {}, 'next: "records[-1].id"'),
+        ({"after_cursor": "x", "end_of_stream": False}, {}, "next: body.after_cursor"),
+        ({"offset": "itr/rec"}, {}, "next: body.offset"),
+        ({"startAt": 0, "maxResults": 5, "total": 9}, {}, "total: body.total"),
+        ({"total_items": 9}, {}, "total: body.total_items"),
+        ({}, {"X-Total-Count": 9}, "x-total-count"),
     ],
 )
 def test_a_next_page_that_the_job_would_not_read_fails_it(work, api, more, headers, advice):
@@ -35,7 +43,16 @@ def test_a_next_page_that_the_job_would_not_read_fails_it(work, api, more, heade
     assert landed(work) == ids(5)
 
 
-@pytest.mark.parametrize("more", [{"has_more": False, "next_cursor": "abc"}, {"next": None}, {}])
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"has_more": False, "next_cursor": "abc"},
+        {"end_of_stream": True, "after_cursor": "abc"},
+        {"next": None},
+        {"offset": 0, "limit": 50, "total": 5},
+        {"currency": "EUR", "total": 1200},
+    ],
+)
 def test_a_reply_with_no_next_page_needs_no_paginate(work, api, more):
     api.handler = lambda request: (200, {"data": [row | {"has_more": True, "next": "x"} for row in ROWS], **more})
     pull(work, one_page(api))
@@ -244,3 +261,51 @@ def test_a_column_that_no_row_of_an_api_has_halts_and_its_correction_loses_nothi
         pull(work, source(api, incremental=CURSOR), output)
         assert ("output.columns.id" in run(work, code=code).err) == bool(code)
     assert landed(work) == ids(5)
+
+
+@pytest.mark.parametrize(("records", "advice"), [(None, "records: body.results"), ("body.data or []", "body.results")])
+def test_rows_that_records_overlooks_fail_the_partition(work, api, records, advice):
+    api.handler = lambda request: (200, {"count": 5, "results": ROWS})
+    pull(work, {"http": {"url": api.url}} | ({"records": records} if records else {}))
+    assert advice in run(work, code=3).err
+
+
+@pytest.mark.parametrize("of_parents", [False, True])
+def test_a_misspelt_where_does_not_empty_the_output(work, api, of_parents):
+    api.handler = lambda request: (200, {"data": [{"id": 1, "active": True}]})
+    for where, code, expected in (("row.active", 0, [1]), ("row.actve", 3, [1]), ("row.archived", 0, [])):
+        read = one_page(api, where=where)
+        pull(work, one_page(api, http={"url": api.url + "/{{ parent.id }}"}, each=read) if of_parents else read)
+        assert ("Did you mean 'active'?" in run(work, code=code).err) == bool(code)
+        assert landed(work) == expected
+
+
+def test_a_deletion_during_a_plain_pull_by_offset_replaces_nothing(work, api):
+    rows = items(6)
+
+    def deleting(request):
+        if request.number == 2:
+            del rows[0]
+        return 200, page_of(rows, request)[1] | {"total": len(rows)}
+
+    api.handler = deleting
+    pull(work, source(api, paginate={"next": "body.next", "total": "body.total"}))
+    assert "was deleted" in run(work, code=3).err and not (work.path / "out.jsonl").exists()
+    run(work)
+    assert set(landed(work)) >= {2, 3, 4, 5, 6}
+
+
+def test_a_row_that_an_incremental_load_refused_is_named_until_it_is_read_again(work, api):
+    api.handler = lambda request: page_of([row | {"n": "2.5" if row["id"] == 2 else "1"} for row in ROWS], request)
+
+    def load(conversion):
+        columns = {"id": "{{ row.id }}", "n": f"{{{{ row.n | {conversion} }}}}"}
+        pull(work, source(api, key="row.id", incremental=CURSOR), OUTPUTS["table"] | {"columns": columns})
+
+    load("int")
+    assert "rowferry run job.yaml --reread" in run(work, code=1).err
+    assert "left 1 failed row: rowferry run job.yaml --reread" in run(work).err
+    load("number")
+    sql(work.path / "out.db", "ALTER TABLE items DROP COLUMN n")
+    run(work, "run", "job.yaml", "--reread")
+    assert landed(work, "table") == ids(5) and "failed" not in run(work).err

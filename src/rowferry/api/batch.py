@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from rowferry.api.columns import names_of
 from rowferry.api.sender import RowSender
+from rowferry.api.steps import unread_error_fields
 from rowferry.core import retry
 from rowferry.core.errors import Halt, RowError
 from rowferry.core.protocols import Journal, Stop
@@ -19,13 +20,18 @@ from rowferry.core.tally import cause_of
 from rowferry.core.values import Missing, to_text
 from rowferry.core.wire import Reply
 from rowferry.http.caller import Caller
+from rowferry.http.hidden_errors import SHOWN_CHARACTERS, errors_of, in_words, lacked_in_words
 from rowferry.http.judge import Refusal
 from rowferry.job.job import Job
 from rowferry.template.expression import Names
 
 
 class _Unmatched(Exception):
-    pass
+    """The reply holds no list of results."""
+
+
+class _Unjudged(Exception):
+    """It holds results, of which the job makes no sense."""
 
 
 class BatchSender(RowSender):
@@ -34,6 +40,7 @@ class BatchSender(RowSender):
         assert job.spec.batch and job.item
         self.batch_size, self._item = job.spec.batch.size, job.item
         self._item_is_row = job.spec.batch.item is UNSET
+        self._error_fields = unread_error_fields([*job.request_compilers, *job.output_compilers], ["result"])
 
     async def deliver(self, unit: Unit, journal: Journal) -> None:
         if unit.progress.answer and self._finish_from_answer(unit, journal):
@@ -113,9 +120,11 @@ class BatchSender(RowSender):
         rewound = self._steps.rewound(progress)
         try:
             matched = self._match(unit, names)
-        except (_Unmatched, RowError) as error:
+            self._check_judged(unit, matched, names)
+        except (_Unmatched, _Unjudged, RowError) as error:
             verdict = Verdict(UNKNOWN, "no_result", self._caller.error_text(str(error)), status)
-            return self._refuse_or_split(unit, Refusal(verdict, retry.MAYBE_APPLIED, reply=reply), [], journal)
+            action = retry.UNJUDGED if isinstance(error, _Unjudged) else retry.MAYBE_APPLIED
+            return self._refuse_or_split(unit, Refusal(verdict, action, reply=reply), [], journal)
         results, again, asked = [], [], {}
         for index, (row, found) in enumerate(zip(unit.rows, matched, strict=True)):
             names.update(names_of(row))
@@ -174,12 +183,32 @@ class BatchSender(RowSender):
         wait = asked.get(retry.RETRY, ("", None))[1]
         await self._caller.back_off(unit, unit.progress.round, wait or 0)
 
+    def _check_judged(self, unit: Unit, matched: list[list[Any]], names: Names) -> None:
+        """Before any row has its result, so that the whole batch can be judged again."""
+        is_unproven = not (self._breaker.has_succeeded or self._job.idempotent)
+        sent = names["items"][0] if isinstance(names["items"][0], dict) else {}
+        fields = [field for field in self._error_fields if field not in sent]
+        lacked = []
+        for row, found in zip(unit.rows, matched, strict=True):
+            for result in found:
+                errors = type(result) is dict and not result.keys().isdisjoint(fields) and errors_of(result, fields)
+                if errors or is_unproven:
+                    rule = self._rule_for(names | names_of(row) | {"result": result})
+                    lacked.append(rule and rule.lacks({"result": result, "body": names.get("body")}))
+                    if errors and rule is None:
+                        raise _Unjudged(in_words("result", errors[0], "batch.rules", to_text(result)))
+        if is_unproven and lacked and all(lacked):
+            raise _Unjudged(lacked_in_words(str(lacked[0]), to_text(next(filter(None, matched))[0])))
+
+    def _rule_for(self, names: Names) -> retry.Rule | None:
+        return retry.first_match(self._job.item_rules, 200, names)
+
     def _judge_item(self, found: list[Any], names: Names) -> tuple[str, str, float | None]:
         if not found:
             return retry.MAYBE_APPLIED, "The reply has no result for this row (see batch.results).", None
         try:
             for names["result"] in found:
-                rule = retry.first_match(self._job.item_rules, 200, names)
+                rule = self._rule_for(names)
                 if rule and rule.then != retry.SUCCEED:
                     message, wait = rule.outcome(names)
                     return rule.then, self._caller.error_text(message or to_text(names["result"])), wait
@@ -193,17 +222,31 @@ class BatchSender(RowSender):
         assert job.results is not None
         results = job.results(names)
         if not isinstance(results, list):
-            raise _Unmatched(f"batch.results names no list in the reply: {to_text(names.get('body') or '')}")
+            raise _Unmatched(f"batch.results names no list in the reply: {_shown(names)}")
         places = [row.history.progress.batch_index for row in unit.rows] if pinned else range(len(unit.rows))
         identify = job.match_key or job.match_index
         if identify is None:
             size = unit.progress.batch_size if pinned else len(unit.rows)
             if len(results) != size:
-                raise _Unmatched(f"The reply has {len(results)} results for {size} rows. Use match_key or match_index.")
+                raise _Unjudged(
+                    f"the reply has {len(results)} results for {size} rows. Use `match_key` or `match_index`, "
+                    f"or a rule in `request.rules` that says `then: unknown`. It is: {_shown(names)}"
+                )
             return [[results[place]] for place in places]
         by_name: dict[str, list[Any]] = {}
         for names["result"] in results:
             named = identify(names)
             for name in [] if isinstance(named, Missing) else named if isinstance(named, list) else [named]:
                 by_name.setdefault(to_text(name), []).append(names["result"])
-        return [by_name.get(str(name), []) for name in ([row.key for row in unit.rows] if job.match_key else places)]
+        wanted = [str(name) for name in ([row.key for row in unit.rows] if job.match_key else places)]
+        is_whole = not pinned or len(unit.rows) == unit.progress.batch_size
+        if results and is_whole and by_name.keys().isdisjoint(wanted):
+            raise _Unjudged(
+                f"`batch.{'match_key' if job.match_key else 'match_index'}` matches no result to a row, such as "
+                f"'{wanted[0]}'. Correct it, or add a rule that says `then: unknown`. The reply is: {_shown(names)}"
+            )
+        return [by_name.get(name, []) for name in wanted]
+
+
+def _shown(names: Names) -> str:
+    return to_text(names.get("body") or "")[:SHOWN_CHARACTERS]

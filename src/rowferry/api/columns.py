@@ -74,8 +74,8 @@ class Columns:
         ]
         return self._job.secrets.mask(
             f"no reply has had what {places} names. One was: {example}\n"
-            "Correct the column, or add `| default(none)` if it may be missing, and resume. The replies are kept, "
-            "so every value is filled in, and no row is sent again."
+            "Correct the column and resume: the replies are kept, so every value is filled in, and no row is sent "
+            "again. Only if it may really be missing, add `| default(none)`, which gives up the replies."
         )
 
     def keep(self, names: Names, reply: Reply | None, secret_names: Collection[str | None]) -> bytes:

@@ -53,6 +53,8 @@ class RowSender:
         self.pause_left = caller.limiter.wait_left
         self._job, self._caller, self._breaker, self._stop = job, caller, breaker, stop
         self._steps = Steps(job, caller)
+        for _, endpoint in self._steps.steps if not job.idempotent else ():
+            endpoint.has_succeeded = lambda: breaker.has_succeeded
         self._output = job.spec.output
         self._columns = Columns(job, proven)
         self._replies_without_values = 0

@@ -9,12 +9,12 @@ from urllib.parse import urljoin, urlsplit, urlunsplit
 from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
-from rowferry.api.next_page import is_nothing, lacking, likely_sign, sure_sign
+from rowferry.api.next_page import is_nothing, lacking, likely_sign, list_of_rows, sure_sign
 from rowferry.api.steps import add_token, endpoint_for, unread_error_fields
 from rowferry.core import retry
 from rowferry.core.credentials import names_credential
 from rowferry.core.errors import ReadError, RowError
-from rowferry.core.reading import BadPass, Page, Partition, TokenRefused, WindowTooLarge, names_for
+from rowferry.core.reading import BadPass, Page, Partition, TokenRefused, WindowTooLarge, id_field, names_for
 from rowferry.core.rows import UNKNOWN, Unit
 from rowferry.core.times import parse_time
 from rowferry.core.values import OMIT, Missing, Record, to_json, to_text
@@ -29,6 +29,7 @@ from rowferry.template.expression import Expression, Names, text_of_path
 
 MAX_EMPTY_PAGES = 1000
 REMEMBERED_PAGES = 10_000
+_PLACE_IN_URL = re.compile(r"(?i)[?&][^=&]*(page|offset|skip|start|from)[^=&]*=\d+(&|$)")
 
 
 class _LoopGuard:
@@ -100,6 +101,7 @@ class ApiSource:
             elif not self._scrolls:
                 guard.check_token(following)
             page.token, page.last = following, following is None
+            page.is_by_place = self._counts_places(token)
             token, is_stored = following, False
             yield page
             if page.last:
@@ -190,20 +192,28 @@ class ApiSource:
         self._check_end(following, names, reply, asked_with, page)
         return None
 
+    def _counts_places(self, token: Any) -> bool:
+        """Whether the page was asked for by an offset or a number, so that a deletion before it moves its rows."""
+        if self._level.next is None or token is None:
+            return bool(_PLACE_IN_URL.search(token or ""))
+        names = self._level.next.names
+        return "page" in names or ("records" not in names and to_text(token).isdigit())
+
     def _check_one_page(self, names: Names, reply: Reply, page: Page) -> None:
-        fill_names(names, reply, ["links"])
-        if sign := likely_sign(names, [], [page.position]) or sure_sign(names):
+        fill_names(names, reply, ["links", "headers"])
+        if sign := sure_sign(names) or likely_sign(names, [], [page.position]):
             uses_page = "" if "next_url" in sign.advice else ', with "{{ page }}" in the request'
             raise ReadError(
-                f"the reply shows a next page, by {sign.field}, and the job reads only one. Beside `http`, add "
-                f"`paginate: {sign.advice}`{uses_page}; or `paginate: false` if one page is meant."
+                f"the reply shows a next page, by {sign.field}, and the job reads only one. "
+                f"Beside `{self._plan.label}`, add `paginate: {sign.advice}`{uses_page}; "
+                "or `paginate: false` if one page is meant."
             )
 
     def _check_end(self, ended_by: Expression, names: Names, reply: Reply, asked_with: Any, page: Page) -> None:
         """A last page may leave out what the job names. Then it shows no next page either."""
         if not (lacked := lacking(ended_by, names)):
             return
-        fill_names(names, reply, ["links"])
+        fill_names(names, reply, ["links", "headers"])
         is_first = asked_with is None  # on any later page, the job's spelling has worked before
         if sign := (is_first and likely_sign(names, lacked, [page.position])) or sure_sign(names):
             raise ReadError(
@@ -213,7 +223,6 @@ class ApiSource:
 
     def _find_records(self, names: Names) -> str | None:
         """Puts the page's rows in `names`, or says why the reply is no page."""
-        assert self._level.records is not None
         body = names["body"]
         if names["status"] == 204:
             names["records"] = []
@@ -229,6 +238,8 @@ class ApiSource:
         if isinstance(records, dict):
             self._check_is_one_row(records)
             records = [records]
+        if records == [] and (other := self._overlooked_rows(names)):
+            raise ReadError(f"`records` names what the reply lacks, and yet `{other}` holds rows. Correct it.")
         if not isinstance(records, list):
             has = f" It has: {', '.join(body)}." if isinstance(body, dict) else ""
             return f"`records` names no list in the reply.{has}"
@@ -237,7 +248,13 @@ class ApiSource:
         names["records"] = records
         return None
 
+    def _overlooked_rows(self, names: Names) -> str | None:
+        """With `or []`, a wrong path would be an empty list."""
+        return list_of_rows(names["body"]) if lacking(self._level.records_expression, names) else None
+
     def _check_is_one_row(self, record: Record) -> None:
+        if self._level.spec.records is None and not id_field([record]) and (rows := list_of_rows(record)):
+            raise ReadError(f"the reply holds rows in `{rows}`. Add `records: {rows}`; for one row, `records: body`.")
         values = list(record.values())
         if not values or set(map(type, values)) != {dict}:
             return

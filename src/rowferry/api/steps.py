@@ -47,8 +47,16 @@ def endpoint_for(plan: RequestPlan, caller: Caller, reply_names: Collection[str]
 
 
 def unread_error_fields(compilers: Iterable[Compiler], names: Collection[str]) -> list[str]:
-    """`names` are those under which the job sees the reply's body."""
-    read = {field for name in names for field in fields_of(name, compilers)}
+    """`names` are those under which the job sees the reply's body.
+
+    A rule that looks inside a field, as for one kind of error, says nothing of the other kinds.
+    """
+    read = {
+        field
+        for compiler in compilers
+        for name in names
+        for field in fields_of(name, [compiler]).keys() - compiler.narrowed
+    }
     return [field for field in ERROR_FIELDS if field not in read]
 
 

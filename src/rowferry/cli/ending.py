@@ -87,13 +87,18 @@ def _one_line(error: str, verbose: bool) -> str:
     return text if verbose or len(text) <= 300 else f"{text[:150]} ... {text[-145:]}"
 
 
+def _may_need_an_edit(summary: Summary, subject: Subject) -> bool:
+    is_halted_pull = summary.state == "halted" and bool(summary.streams) and not subject.sends
+    return is_halted_pull or any(read.errors for read in summary.streams.values())
+
+
 def _next_steps(summary: Summary, subject: Subject) -> list[tuple[str, str]]:
     """Each names the job, so that it still means this one when another has run since."""
     named = for_shell(short(subject.job_file or summary.run_directory))
     steps = []
     if summary.stopped_early and subject.was_trial:  # unlike `resume`, it asks if the credentials are others then
         steps.append((f"rowferry run {named}", "send the rest"))
-    elif summary.stopped_early and subject.job_file and any(read.errors for read in summary.streams.values()):
+    elif summary.stopped_early and subject.job_file and _may_need_an_edit(summary, subject):
         # The fault may be in the job, and `resume` refuses one that has been corrected.
         steps.append((f"rowferry run {named}", "try again, once the cause is corrected"))
     elif summary.stopped_early:
@@ -104,6 +109,8 @@ def _next_steps(summary: Summary, subject: Subject) -> list[tuple[str, str]]:
             steps.append((f"rowferry run {named} --input failed.csv", "send the corrected rows"))
         if subject.sends:
             steps.append((f"rowferry resume {named} --retry failed", "or send them again as they are"))
+        elif summary.streams:
+            steps.append((f"rowferry run {named} --reread", "read them again, once the job is corrected"))
     if summary.unknown and summary.state != "running":
         steps.append((f"rowferry export {named} --only unknown -o unknown.csv", "check whether the server has these"))
         steps.append((f"rowferry resume {named} --retry unknown", "send them again; any that it has may be doubled"))

@@ -48,6 +48,8 @@ class Page(Struct, kw_only=True):
     last: bool = False
     position: Any = None
     """An opaque position for the next run."""
+    is_by_place: bool = False
+    """It was asked for by an offset or a page number."""
     total: int | None = None
     """How many rows the partition has, by this page's reply."""
     server_time: float | None = None

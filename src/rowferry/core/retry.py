@@ -55,6 +55,8 @@ class Rule(Struct):
     names_status: bool
     wait: Callable[[dict[str, Any]], Any] | None
     message: Callable[[dict[str, Any]], Any] | None
+    lacks: Callable[[dict[str, Any]], str | None] = lambda names: None
+    """The field that it names, if it refuses a reply only because that has none of what it names."""
 
     def outcome(self, names: dict[str, Any]) -> tuple[str, float | None]:
         """Its message, and its wait in seconds."""

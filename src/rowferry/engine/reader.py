@@ -18,12 +18,14 @@ RECENT_ROWS = 5000
 """A row that a shift of the pages brings again is noticed within at least this many."""
 
 
-def _count(partition: Partition, page: Page) -> None:
+def _count(partition: Partition, page: Page, is_incremental: bool) -> None:
     """Holds the pass to the number of rows that the server says it has."""
     partition.count += len(page.rows)
     if page.total is not None:
-        if page.total < (partition.last_total or 0):  # the row that is gone may have stood anywhere
-            partition.has_shifted, partition.is_ascending = True, False
+        if page.is_by_place and page.total < (partition.last_total or 0):
+            if not is_incremental:  # so no later run would make up for it
+                raise BadPass("a row was deleted while we paged, so another may have slipped by. Run it again.")
+            partition.has_shifted, partition.is_ascending = True, False  # the row may have stood anywhere
         partition.first_total = page.total if partition.first_total is None else partition.first_total
         partition.last_total = page.total
     expected = min(partition.first_total or 0, partition.last_total or 0)
@@ -79,7 +81,7 @@ class Reader:
             await self._inbox.put(Message(page.message), 1, len(page.message))
             if not page.rows:
                 return
-        _count(partition, page)
+        _count(partition, page, self._stream.cursor.incremental)
         held = page.token is None
         if not held:
             partition.token = page.token

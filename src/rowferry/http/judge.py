@@ -14,7 +14,7 @@ from rowferry.core.rate_headers import is_quota_spent, retry_after
 from rowferry.core.retry import Policy, Rule
 from rowferry.core.rows import FAILED, SKIPPED, UNKNOWN, Outcome, Unit, Verdict
 from rowferry.core.wire import NoReply, Reply, Request
-from rowferry.http.hidden_errors import error_in, in_words
+from rowferry.http.hidden_errors import error_in, in_words, lacked_in_words
 from rowferry.http.limiter import Gate
 from rowferry.http.oauth2 import OAuth2
 from rowferry.http.reply import fill_names, text_of
@@ -43,6 +43,8 @@ class Endpoint(Struct, kw_only=True):
     error_fields: Collection[str] = ()
     """Those of ERROR_FIELDS that the job leaves unread, and that would so go unnoticed."""
     key_lasts_seconds: float = 0
+    has_succeeded: Callable[[], bool] = lambda: True
+    """Until then, the job's rules may be misspelt."""
 
 
 class Refusal(Struct):
@@ -80,6 +82,8 @@ def judge(
         if endpoint.rules and (rule := retry.first_match(endpoint.rules, status, names)):
             if rule.then != retry.SUCCEED and 200 <= status < 300 and _is_cut_off(reply, names):
                 return Trouble(retry.DOUBT, "bad_reply", f"The reply is not whole JSON: {_describe(reply)}", reply)
+            if 200 <= status < 300 and not endpoint.has_succeeded() and (path := rule.lacks(names)):
+                return Trouble(retry.UNJUDGED, "bad_reply", lacked_in_words(path, _describe(reply)), reply)
             return None if rule.then == retry.SUCCEED else _by_rule(rule, reply, names, policy, clock)
     except RowError as error:
         rule_fault = f"A rule could not be applied: {error} "
@@ -87,7 +91,8 @@ def judge(
             return Trouble(retry.MAYBE_APPLIED, "rule_error", rule_fault.strip(), reply)
     if 200 <= status < 300 and status not in policy.statuses:
         if endpoint.error_fields and (field := _hidden_error(endpoint, request, reply, names)):
-            return Trouble(retry.UNJUDGED, "bad_reply", in_words(field, endpoint.name, _describe(reply)), reply)
+            why = in_words("body", field, f"{endpoint.name}.rules", _describe(reply), is_page=bool(endpoint.check))
+            return Trouble(retry.UNJUDGED, "bad_reply", why, reply)
         fault = endpoint.check and endpoint.check(names)
         return Trouble(retry.DOUBT, "bad_reply", fault, reply) if fault else None
     if status == 404 and request.method == "DELETE" and unit.progress.doubt_since is not None:

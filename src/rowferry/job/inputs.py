@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from rowferry.core.credentials import names_credential
 from rowferry.core.cursor import Cursor, TokenCursor, ValueCursor, WindowCursor, rank
-from rowferry.core.errors import ReadError, RowError
+from rowferry.core.errors import InputError, ReadError, RowError, nearest
+from rowferry.core.reading import Page
 from rowferry.core.secrets import Secrets
 from rowferry.core.values import OMIT
 from rowferry.job import spec
@@ -18,7 +19,7 @@ from rowferry.job.document import Document
 from rowferry.job.request import BODY_KINDS, REPLY_NAMES, RequestPlan
 from rowferry.template.compiler import Compiler
 from rowferry.template.expression import Evaluate, Expression, Path, env_names
-from rowferry.template.place import Place
+from rowferry.template.place import Place, dotted
 
 DEFAULT_STREAM = "input"
 ROW_NAMES = ("row", "row_number", "stream")
@@ -135,12 +136,14 @@ class LevelPlan:
         if source.http and (given := source.http.given("when", "until", "name", "idempotency_key")):
             raise self.error(("http", given[0]), "this belongs to requests that send, not to an input.")
         paginate = source.paging
-        self.records = self._of_page(source.records or "body", "records")
+        self.records_expression = self._of_page(source.records or "body", "records")
+        self.records = self.records_expression.evaluate
         self.next = self._paging(paginate and paginate.next, "next")
         self.next_url = self._paging(paginate and paginate.next_url, "next_url")
         self.more = self._paging(paginate and paginate.more, "while")
         self.total = self._paging(paginate and paginate.total, "total")
-        self.position = self._of_page(incremental and incremental.token, "incremental", "token")
+        token = incremental and incremental.token
+        self.position = self._of_page(token, "incremental", "token").evaluate if token else None
         before = len(self.compilers)
         self.key_expression: Expression | None = None
         self.cursor_expression: Expression | None = None
@@ -150,6 +153,7 @@ class LevelPlan:
                 raise self.error(("key",), "it is the same for every row. Name what tells them apart, as in row.id.")
         self.key = self.key_expression.evaluate if self.key_expression else None
         self.where = self._of_row(source.where, "where")
+        self._where_paths = {path for leaf in self.compilers[-1].leaves for path in leaf.paths} if self.where else set()
         self.row_compilers = self.compilers[before:]
         if self.request and paginate and paginate.next and "page" not in self.request.uses:
             raise self.error(("paginate", "next"), 'the request never uses it. Add "{{ page }}" to its query or body.')
@@ -157,6 +161,13 @@ class LevelPlan:
             self._check_no_split(source.http)
         if source.http and incremental and incremental.start is None:
             self._check_state_stands_alone(source.http)
+
+    def check_where(self, page: Page) -> None:
+        """For a page of which `where` has left nothing. A misspelt field would empty the output."""
+        for name in sorted(path[1] for path in self._where_paths if path[0] == "row" and path[1:]):
+            if page.rows and not any(name in row for row in page.rows) and (hint := nearest(name, page.rows[0])):
+                error = InputError if page.lines else ReadError
+                raise error(f"no row of a page has '{name}', which `{dotted((*self.place, 'where'))}` names.{hint}")
 
     def _check_no_split(self, request: spec.Request) -> None:
         for index, rule in enumerate(request.rules):
@@ -212,13 +223,13 @@ class LevelPlan:
         self.compilers.append(self._make(names, lenient))
         return self.compilers[-1]
 
-    def _of_page(self, source: Any, *keys: str) -> Evaluate | None:
+    def _of_page(self, source: Any, *keys: str) -> Expression:
         names = [*self.names, *REPLY_NAMES, "page", "state"]
         if keys != ("records",):
             names.append("records")
         elif self.file:
             names = ["body"]
-        return None if source is None else self._compiler(names).expression(source, (*self.place, *keys))
+        return self._compiler(names).bare(source, (*self.place, *keys))
 
     def _paging(self, source: Any, key: str) -> Expression | None:
         if source is None:

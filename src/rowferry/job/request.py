@@ -3,18 +3,19 @@
 import base64
 import re
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from rowferry.core.credentials import names_credential
 from rowferry.core.errors import RowError
 from rowferry.core.retry import IDEMPOTENT, KEYED, MAYBE_APPLIED, UNSAFE, Rule
 from rowferry.core.secrets import Secrets
-from rowferry.core.values import OMIT, to_json, to_json_lines, to_text
+from rowferry.core.values import OMIT, Missing, to_json, to_json_lines, to_text
 from rowferry.core.wire import METHODS, Grant, Request
 from rowferry.job import spec
 from rowferry.job.url import UrlTemplate, encode_form
 from rowferry.template.compiler import Compiler, is_mapping
-from rowferry.template.expression import Evaluate, Expression, Names, constant
+from rowferry.template.expression import Evaluate, Expression, Names, constant, text_of_path, value_at
 from rowferry.template.place import Place, dotted
 
 REPLY_NAMES = frozenset({"status", "headers", "body", "links"})
@@ -43,7 +44,8 @@ def compile_rules(rules: list[spec.Rule], place: Place, make: Callable[[], Compi
     compiled = []
     for index, rule in enumerate(rules):
         here, compiler = (*place, index), make()
-        matches = compiler.expression(rule.condition, (*here, "if"))
+        compiler.narrowed = set(re.findall(r"\.(\w+)(?=[.\[])", str(rule.condition)))
+        condition = compiler.bare(rule.condition, (*here, "if"))
         names_status = "status" in compiler.names
         wait: Evaluate | None = None
         if rule.wait is not None:
@@ -51,10 +53,19 @@ def compile_rules(rules: list[spec.Rule], place: Place, make: Callable[[], Compi
             is_duration = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(ms|s|m|h)", source)
             wait = compiler.expression(f"{spec.seconds(source)}" if is_duration else source, (*here, "wait"))
         message = compiler.value(rule.message, (*here, "message")).evaluate if rule.message else None
-        compiled.append(
-            Rule(matches, MAYBE_APPLIED if rule.then == "unknown" else rule.then, names_status, wait, message)
-        )
+        then = MAYBE_APPLIED if rule.then == "unknown" else rule.then
+        compiled.append(Rule(condition.evaluate, then, names_status, wait, message))
+        if then in ("fail", "retry") and not re.search(r"default|defined", str(rule.condition)):
+            compiled[-1].lacks = partial(_lacked_field, condition)
     return compiled
+
+
+def _lacked_field(condition: Expression, names: Names) -> str | None:
+    paths = sorted(path for path in condition.paths if path[0] in ("body", "result"))
+    if not paths or not all(isinstance(value_at(names, path), Missing) for path in paths):
+        return None
+    gives_reason = any(value_at(names, (paths[0][0], field)) for field in ("error", "errors"))
+    return None if gives_reason else text_of_path(paths[0])
 
 
 class RequestPlan:

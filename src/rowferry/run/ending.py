@@ -73,6 +73,8 @@ class Ending:
             self._publisher.note_unsent()
         if self._is_folded and self._has_met_every_row():
             self._store.write(self._forgetting_unmet(summary, finished))
+        if finished and not self._job.steps and (self._run.answers.reread or self._run.answers.again):
+            self._store.write([clearing_corrected(self._run.number)])
         # A target that cannot update a row must not get one whose column is still to be filled in.
         if has_results and (self._run.updates_output or not complaint):
             self._publisher.publish_results(finished)

@@ -38,6 +38,8 @@ def children_of(
         rows = page.rows
         if lister and lister.where:
             rows = [row for row in rows if lister.where(names_of(row, above))]
+            if not rows:
+                lister.check_where(page)
         return [partition_for(row, above) for row in rows]
 
     return children

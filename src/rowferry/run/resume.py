@@ -25,7 +25,7 @@ async def resume(job: Job, options: Options, reference: Reference | None = None)
     """`reference` is the run directory that was named, if one was."""
     if options.retry and not job.steps:
         raise JobError(
-            f"{job.name} sends no requests, so there is nothing to retry. Correct it, and use `rowferry run`."
+            f"{job.name} sends no requests, so there is nothing to retry. Correct it, and use `rowferry run --reread`."
         )
     with opening() as stack:
         space = _workspace(job, options, reference, stack)

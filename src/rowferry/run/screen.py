@@ -122,6 +122,8 @@ class Screen:
     ) -> list[Block]:
         rows.names |= {"stream": rows.stream, "now": SOME_TIME}
         _filter(self._plan, rows)
+        if rows.earlier is None and len(rows.histories) == len(rows.rows):
+            self._plan.leaf.check_where(rows.page)
         _find_keys(self._plan, rows)
         self._examine(rows)
         self._proof.examine(rows.names, rows.rows, rows.numbers, rows.keys, rows.undecided())

@@ -242,14 +242,13 @@ class Starter:
 
     def _remark_on_earlier_rows(self, run: Run) -> None:
         """A position has moved past these rows, so no run will bring them up by itself."""
-        if not run.incremental or not self._job.steps or run.answers.again:
+        if not run.incremental or run.answers.again or (run.answers.reread and not self._job.steps):
             return
         job = for_shell(short(self._job.path)) if self._job.path else "JOB"
         counts = Aside(self._space.store.db).counts()
         if failed := counts.get(FAILED):
-            self._options.on_message(
-                f"Earlier runs left {count_of_rows(failed, 'failed')}: rowferry resume {job} --retry failed"
-            )
+            step = f"resume {job} --retry failed" if self._job.steps else f"run {job} --reread"
+            self._options.on_message(f"Earlier runs left {count_of_rows(failed, 'failed')}: rowferry {step}")
         if unknown := counts.get(UNKNOWN):
             self._options.on_message(
                 f"Earlier runs left {count_of_rows(unknown, 'unknown')}: rowferry export {job} --only unknown"

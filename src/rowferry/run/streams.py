@@ -111,7 +111,6 @@ def _file_source(inputs: Inputs, level: LevelPlan, fields: Fields) -> Source:
     finds_records = level.file and options.records and not is_other_kind
 
     def records(document: Any) -> Any:
-        assert level.records is not None
         return level.records({"body": document, "now": inputs.job.started_at})
 
     def read(partition: Partition) -> Iterator[Page]:

@@ -71,6 +71,8 @@ class Compiler:
         self.document = document
         self.scope = Scope(names, env)
         self.leaves: list[Expression] = []
+        self.narrowed: set[str] = set()
+        """For a rule, the fields of which it reads only a part."""
         self._lenient = lenient
         """Whether a missing value is null, not an error."""
 

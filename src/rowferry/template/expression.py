@@ -65,6 +65,13 @@ def text_of_path(path: Path) -> str:
     return path[0] + "".join(f".{key}" if key.isidentifier() else f"[{key!r}]" for key in path[1:])
 
 
+def value_at(names: Names, path: Path) -> Any:
+    value: Any = names
+    for key in path:
+        value = lookup(value, key)
+    return value
+
+
 def constant(value: Any) -> Expression:
     return Expression(lambda names: value, set())
 
