@@ -62,6 +62,15 @@ def test_a_field_that_only_some_replies_have_raises_no_question(work, api):
     expect(work.run(*RUN), 0)  # the job has once seen it
 
 
+def test_a_column_that_comes_after_its_replies_are_gone_is_pointed_out(work, api):
+    api.handler = with_ids
+    for rows, columns, is_new in ((2, {}, False), (3, {"new": "{{ body.data.id }}"}, True), (4, None, False)):
+        wanted = output(**({"new": "{{ body.data.id }}"} if columns is None else columns))
+        prepare(work, api.url, rows, output=wanted, input={"file": "rows.csv", "key": "row.id"})
+        assert ("will not get it" in work.run(*RUN).err) == is_new
+    assert new_ids(work) == ["", "", "new3", "new4"]
+
+
 def test_a_field_with_a_default_may_never_come(work, api):
     prepare(work, api.url, 25, output=output(new="{{ body.id | default(none) }}"))
     expect(work.run(*RUN), 0)

@@ -203,3 +203,10 @@ def test_int96_times_keep_their_years_and_their_nanoseconds(work):
         {"far": last, "fine": exact, "nested": [exact], "both": {"at": last}},
         {"far": "0001-01-01T00:00:00", "fine": None, "nested": [], "both": None},
     ]
+
+
+def test_a_redirected_dry_run_is_utf_8_in_any_locale(work):
+    work.write("in.csv", "name\nLoë\n")
+    work.job({"input": {"file": "in.csv"}, "request": {"url": "http://127.0.0.1:9/", "json": "{{ row }}"}})
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert '{"name":"Loë"}' in work.run("run", "job.yaml", "--dry-run", env=locale).out

@@ -25,11 +25,13 @@ from rowferry.run.summary import Summary
 from rowferry.run.takeover import undo, unread
 from rowferry.run.wording import count_of_rows, for_shell, short
 from rowferry.run.workspace import Workspace
+from rowferry.state.answers import has_answers, proven_columns
 from rowferry.state.aside import Aside
 from rowferry.state.fold import Folder
 from rowferry.state.ledger import Balance, opening_ledger
 from rowferry.state.reading import Reading, has_moved
 from rowferry.state.report import relative_to
+from rowferry.state.rows import Rows
 from rowferry.state.runs import Answers, Run
 from rowferry.state.store import adding_lanes, saving, setting
 
@@ -178,6 +180,7 @@ class Starter:
             [saving(run), opening_ledger(run, opening_balance), ("UPDATE counters SET next = 1 WHERE lane = -1", ())]
         )
         self._remark_on_earlier_rows(run)
+        self._remark_on_new_columns(run)
         return await self._execute(run, edits, read=not only_retries, renew=False)
 
     def _written_streams(self) -> list[str]:
@@ -239,6 +242,18 @@ class Starter:
         if previous and previous.again_since and not previous.finished and not self._is_stuck(previous):
             return previous.again_since
         return typed_now
+
+    def _remark_on_new_columns(self, run: Run) -> None:
+        job, store = self._job, self._space.store
+        if not job.reply_columns or job.idempotent or run.answers.again or has_answers(store.db):
+            return
+        proven = proven_columns(store)
+        new = [name for name in job.reply_columns if job.column_id(name) not in proven]
+        if new and Rows(store.db).has_applied():
+            self._options.on_message(
+                f"output.columns.{new[0]} is new or changed. Rows that earlier runs sent will not get it, as their "
+                "replies were not kept. A job of GET requests can look them up."
+            )
 
     def _remark_on_earlier_rows(self, run: Run) -> None:
         """A position has moved past these rows, so no run will bring them up by itself."""
