@@ -67,7 +67,7 @@ class Scripted(Api):
 async def attempt(client, request):
     """The body, or the kind of failure."""
     try:
-        return (await client.send(request, True)).body
+        return (await client.send(request)).body
     except NoReply as error:
         return error.kind
 
@@ -178,7 +178,7 @@ def test_a_stop_is_not_taken_for_a_timeout(api):
 
     async def send():
         with closing(Client(Settings(5, 30, 0, 60))) as client:
-            await asyncio.wait_for(client.send(Request("GET", api.url, {}), True), 0.3)
+            await asyncio.wait_for(client.send(Request("GET", api.url, {})), 0.3)
 
     with pytest.raises(TimeoutError):
         asyncio.run(send())

@@ -52,7 +52,7 @@ class Witness:
             each.is_certain = False
         self._put = []
 
-    async def send(self, request: Request, whole_body: bool) -> Reply:
+    async def send(self, request: Request) -> Reply:
         process = self._world.running
         process.step()
         address, _, query = request.url.partition("?")

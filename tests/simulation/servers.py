@@ -130,7 +130,7 @@ class Network:
         self.loop = Loop(world)
         self._world, self._latency = world, scenario.latency_seconds
 
-    async def send(self, request: Request, whole_body: bool) -> Reply:
+    async def send(self, request: Request) -> Reply:
         process, random = self._world.running, self._world.random
         process.step()
         address, _, query = request.url.partition("?")

@@ -45,9 +45,8 @@ def _prepare_process() -> None:
     replace_closed_streams()
     gc.set_threshold(50_000, 20, 20)  # rows are many, short-lived and hold no cycles
     if isinstance(sys.stdout, io.TextIOWrapper):
-        if (
-            sys.platform == "win32" or not sys.stdout.isatty()
-        ):  # a redirected --dry-run must hold the requests' own bytes
+        # A redirected --dry-run must hold the requests' own bytes.
+        if sys.platform == "win32" or not sys.stdout.isatty():
             sys.stdout.reconfigure(encoding="utf-8", newline="\n")
         sys.stdout.reconfigure(errors="backslashreplace")
     if sys.platform != "win32":

@@ -37,7 +37,7 @@ SHOWN_REASON = 200
 
 
 class Transport(Protocol):
-    def send(self, request: Request, whole_body: bool) -> Awaitable[Reply]: ...
+    def send(self, request: Request) -> Awaitable[Reply]: ...
 
 
 class Masker(Protocol):
@@ -133,7 +133,7 @@ class Caller:
             unit.active = unit.in_flight = True
             sent_at = monotonic()
             try:
-                reply = await self._send(outgoing, True)
+                reply = await self._send(outgoing)
             except NoReply as error:
                 trouble: Trouble | None = without_reply(error)
             else:

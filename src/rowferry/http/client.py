@@ -17,8 +17,8 @@ from rowferry.http.watchdog import Attempt, Site, Watchdog
 
 MEGABYTE = 1 << 20
 MAX_REPLY_BYTES = 64 * MEGABYTE
-GLANCE_BYTES = 64 << 10
-"""How much is read of a reply whose body the job does not use."""
+ONE_PART_BYTES = 64 << 10
+"""A body that is known to be no longer is read in one call."""
 IDLE_SECONDS = 1
 """Servers close idle connections after as little as 2 seconds. A request that meets such a close is unknown."""
 KEPT_SITES = 1000
@@ -90,11 +90,8 @@ class Client:
         self._watchdog.close()
         self._client.close()
 
-    async def send(self, request: Request, whole_body: bool) -> Reply:
-        """Raises NoReply, whose kind says whether the request may have left.
-
-        Without `whole_body`, a body of over GLANCE_BYTES may be cut short.
-        """
+    async def send(self, request: Request) -> Reply:
+        """Raises NoReply, whose kind says whether the request may have left."""
         url, headers, body = request.url, request.headers, request.body or b""
         if not body and request.method in ("POST", "PUT", "PATCH"):
             headers = {**headers, "content-length": "0"}
@@ -117,8 +114,8 @@ class Client:
             watchdog.heard(attempt)
             status = response.status.as_int()
             length = response.content_length  # None for a compressed body, whose true size is not known yet
-            if length is None or length > GLANCE_BYTES:
-                content = await self._read_in_parts(response, attempt, whole_body)
+            if length is None or length > ONE_PART_BYTES:
+                content = await self._read_in_parts(response, attempt)
             else:
                 content = (await response.bytes()).tobytes()
             if site.may_queue:
@@ -136,7 +133,7 @@ class Client:
         finally:
             watchdog.release(attempt)
         # The library takes an HTTP/2 reset that names no error for the end of the body.
-        if length and len(content) < length and _was_cut_by_server(request, status, content, whole_body):
+        if length and len(content) < length and _carries_body(request, status):
             raise NoReply(wire.BROKEN, f"The reply ended after {len(content):,} of its {length:,} bytes.")
         return Reply(status, _Headers(response), content, url)
 
@@ -148,7 +145,7 @@ class Client:
             self._sites[root] = Site(root, may_queue=_has_tls(root))
         return self._sites[root]
 
-    async def _read_in_parts(self, response: Any, attempt: Attempt, whole: bool) -> bytes:
+    async def _read_in_parts(self, response: Any, attempt: Attempt) -> bytes:
         chunks, size = [], 0
         async with response.stream() as stream:
             async for chunk in stream:
@@ -157,8 +154,6 @@ class Client:
                 self._watchdog.heard(attempt)
                 chunks.append(chunk)
                 size += len(chunk)
-                if not whole and size > GLANCE_BYTES:
-                    break
                 if size > MAX_REPLY_BYTES:
                     why = f"The reply is over {MAX_REPLY_BYTES // MEGABYTE} MB. Ask for less at once."
                     raise NoReply(wire.TOO_LARGE, why)
@@ -175,11 +170,9 @@ def _forget_version(site: Site) -> None:
     site.may_queue = _has_tls(site.root)
 
 
-def _was_cut_by_server(request: Request, status: int, content: bytes, whole_body: bool) -> bool:
-    """For a body that is shorter than its Content-Length."""
-    if request.method == "HEAD" or status in (204, 304):
-        return False  # these give the length of a body that they do not carry
-    return whole_body or len(content) <= GLANCE_BYTES
+def _carries_body(request: Request, status: int) -> bool:
+    """The others give the length of a body that they do not carry."""
+    return request.method != "HEAD" and status not in (204, 304)
 
 
 def _explain(error: Exception, request: Request, has_status: bool) -> NoReply:

@@ -221,7 +221,7 @@ def _as_text(request: Request) -> str:
 
 
 class _NoNetwork:
-    async def send(self, request: Request, whole_body: bool) -> Reply:
+    async def send(self, request: Request) -> Reply:
         raise AssertionError("a dry run sends nothing")
 
 
