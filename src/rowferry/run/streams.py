@@ -54,10 +54,8 @@ def sieve_for(inputs: Inputs, plan: StreamPlan) -> VersionSieve | None:
 
 
 def _ids_of(plan: StreamPlan, page: Page, partition: Partition) -> list[Key]:
-    """They need only tell the rows of one partition apart."""
     field = id_field(page.rows)
-    ids = keys_of(plan, page, partition) if plan.leaf.key else [key_of(row.get(field or "")) for row in page.rows]
-    return [each if each is None else f"{each} {partition.scope}" for each in ids]
+    return keys_of(plan, page, partition) if plan.leaf.key else [key_of(row.get(field or "")) for row in page.rows]
 
 
 def _levels(inputs: Inputs, plan: StreamPlan, caller: Caller | None) -> list[Level]:

@@ -8,6 +8,7 @@ has a smaller one, on another page     was edited while we paged, which may have
 was taken in                           replaces it, in a table
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any
@@ -41,9 +42,9 @@ class _Versions:
         found = {key: tuple(from_json(version)) for key, version in stored}
         return found | {key: self._recent[key] for key in self._recent.keys() & keys}
 
-    def add(self, versions: dict[str, Version]) -> None:
+    def add(self, versions: dict[str, Version], most_in_memory: int) -> None:
         self._recent |= versions
-        if len(self._recent) > KEYS_IN_MEMORY:
+        if len(self._recent) > most_in_memory:
             self._db = self._db or Sqlite.scratch("CREATE TABLE versions (key TEXT PRIMARY KEY, version) WITHOUT ROWID")
             values = sorted((key, to_json(version).decode()) for key, version in self._recent.items())
             self._db.write(in_bulk("INSERT OR REPLACE INTO versions VALUES (?, ?)", values))
@@ -61,22 +62,31 @@ class VersionSieve:
     ) -> None:
         """`keys_of` gives None for a row that has none. `merges` if the target holds one row for each key."""
         self._keys_of, self._cursor, self._merges = keys_of, cursor, merges
-        self._versions = _Versions()
+        self._versions: defaultdict[str, _Versions] = defaultdict(_Versions)
+        """For each partition that is being read; or one for them all, if the target merges."""
         self._pages = 0
 
     def forget(self) -> None:
-        self._versions.clear()
+        while self._versions:
+            self._versions.popitem()[1].clear()
 
     def sift(self, page: Page, partition: Partition, new: Sequence[int]) -> Page:
         self._pages += 1
         keys = [key if key is None else f"{page.stream or ''} {key}" for key in self._keys_of(page, partition)]
         versions = self._describe(page, partition, new)
-        met = self._versions.find([key for key in keys if key])
+        owner = "" if self._merges else partition.name
+        known = self._versions[owner]
+        met = known.find([key for key in keys if key])
         latest = {key: version for key, version in zip(keys, versions, strict=True) if key}
-        if not met and len(latest) == len(keys):
-            self._versions.add(latest)
-            return page if len(new) == len(keys) else page.select(new)
-        return self._compare(page, partition, keys, versions, met)
+        if met or len(latest) < len(keys):
+            sifted, latest = self._compare(page, partition, keys, versions, met), met
+        else:
+            sifted = page if len(new) == len(keys) else page.select(new)
+        if page.last and not self._merges:
+            self._versions.pop(owner).clear()
+        else:
+            known.add(latest, KEYS_IN_MEMORY // len(self._versions))
+        return sifted
 
     def _describe(self, page: Page, partition: Partition, new: Sequence[int]) -> list[Version]:
         size = len(page.rows)
@@ -89,6 +99,7 @@ class VersionSieve:
     def _compare(
         self, page: Page, partition: Partition, keys: list[str | None], versions: list[Version], met: dict[str, Version]
     ) -> Page:
+        """Brings `met` up to date."""
         taken: list[int] = []
         replacing: set[int] = set()
         for index, (key, version) in enumerate(zip(keys, versions, strict=True)):
@@ -107,7 +118,6 @@ class VersionSieve:
                 met[key] = (scope, digest, value, self._pages, is_new or was_taken)
             if is_new:
                 taken.append(index)
-        self._versions.add(met)
         page = page.select(taken)
         page.replacing = replacing
         return page
