@@ -98,7 +98,7 @@ def assert_each_is_posted_once_or_unknown(work, killer):
     assert [row for row, count in Counter(posted).items() if count > 1] == []
     assert sorted({*posted, *unknown}) == IDS
     summary = work.summary()
-    assert code == bool(unknown) and summary["input_total"] == len(work.results()) == len(IDS)
+    assert code == bool(unknown) and summary["input_total"] - summary["dropped"] == len(work.results()) == len(IDS)
     assert (summary["succeeded"], summary["unknown"]) == (len(IDS) - len(unknown), len(unknown))
 
 
