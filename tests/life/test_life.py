@@ -25,7 +25,8 @@ def test_no_row_is_lost_or_doubled(folder, first):
 
 
 @pytest.mark.parametrize(
-    "seed", [352, 422, 492, 696, 1090, 1131, 1218, 2384, 3190, 3568, 4321, 4569, 5167, 9581, 11421, 13831, 15342]
+    "seed",
+    [352, 422, 492, 696, 1090, 1131, 1218, 2384, 3190, 3568, 4321, 4569, 5167, 9581, 11421, 13831, 15342, 21072, 23460],
 )
 def test_a_rare_life(folder, seed):
     assert Life(seed, folder).play().happened["commands"]

@@ -146,7 +146,9 @@ class OutputState:
             raise second_load(seen, self._command, False)
 
     def forgetting_loads(self, stream: str, run: int) -> list[Statement]:
-        if self.is_keyless_table(stream) and self.earlier_loads(stream) is None and not self._inputs.replaced:
+        """With a key too: should the key be removed again, stale digests would pass for all that the table holds."""
+        is_table = self._is_loaded and bool(self._job.output_database) and targets.mode_of(self._job) is None
+        if is_table and self.earlier_loads(stream) is None and not self._inputs.replaced:
             return [forgetting_loaded(self._job.target_of(stream), run)]
         return []
 
