@@ -105,9 +105,10 @@ class OutputState:
     # A target with no key
 
     def is_keyless_table(self, stream: str) -> bool:
-        job = self._job
-        is_table = self._is_loaded and bool(job.output_database) and targets.mode_of(job) is None
-        return is_table and not self._has_key(stream)
+        return self._is_table_with_no_mode() and not self._has_key(stream)
+
+    def _is_table_with_no_mode(self) -> bool:
+        return self._is_loaded and bool(self._job.output_database) and targets.mode_of(self._job) is None
 
     def _has_key(self, stream: str) -> bool:
         job = self._job
@@ -147,8 +148,7 @@ class OutputState:
 
     def forgetting_loads(self, stream: str, run: int) -> list[Statement]:
         """With a key too: should the key be removed again, stale digests would pass for all that the table holds."""
-        is_table = self._is_loaded and bool(self._job.output_database) and targets.mode_of(self._job) is None
-        if is_table and self.earlier_loads(stream) is None and not self._inputs.replaced:
+        if self._is_table_with_no_mode() and self.earlier_loads(stream) is None and not self._inputs.replaced:
             return [forgetting_loaded(self._job.target_of(stream), run)]
         return []
 
